@@ -1,0 +1,1 @@
+"""ONNX to a TensorRT engine. Imports no PyTorch."""

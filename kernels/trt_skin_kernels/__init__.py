@@ -1,0 +1,1 @@
+"""The fused CUDA kernel for FARM's attention."""

@@ -1,0 +1,1 @@
+"""Outline and classify skin lesions in dermoscopy images."""

@@ -1,0 +1,62 @@
+"""The contract that every back end keeps."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+INPUT = "frames"  # the graph's input: uint8 RGB, [batch, frame_size, frame_size, 3]
+
+Frame = NDArray[np.uint8]  # one upright RGB image, squashed to [frame_size, frame_size, 3]
+
+
+class Outputs(NamedTuple):
+    """The graph's outputs under their own names, a row for each frame."""
+
+    mask_logits: NDArray[np.float32]  # [batch, mask_size, mask_size]; lesion where above 0
+    probabilities: NDArray[np.float32]  # [batch, classes]
+    box: NDArray[np.float32]  # [batch, 4]: the classifier's crop as x0, y0, x1, y1 in 0 to 1
+    familiarity: NDArray[np.float32]  # [batch]: higher is more like the training images
+    features: NDArray[np.float32]  # [batch, feature_size]
+
+
+@dataclass(frozen=True)
+class Options:
+    """What the caller asked for by name. `None` leaves the choice to the back end."""
+
+    device: str | None = None  # "cpu" or "cuda:N"
+    precision: str | None = None
+    engine: Path | None = None
+
+
+class Backend(ABC):
+    """Runs a bundle's graph. A subclass is made as `Subclass(bundle, options)`.
+
+    Its constructor raises `BackendError` if it cannot do exactly what `options` asks for.
+    """
+
+    name: str
+    device: str
+    precision: str
+    fused_farm: bool = False  # whether FARM's attention runs as our kernel
+    batch_size: int = 1  # the most frames that a stream should give to one `run`
+    lanes: int = 1  # how many threads calling `run` at once keep the device busy
+
+    @abstractmethod
+    def run(self, frames: Sequence[Frame]) -> Outputs:
+        """Run one or more frames. Safe from any thread; the caller owns the returned arrays."""
+
+    def run_alone(self, frames: Sequence[Frame]) -> Outputs:
+        """`run` for a caller with nothing else in flight, so free to use the whole device."""
+        return self.run(frames)
+
+    def close(self) -> None:  # noqa: B027
+        """Release the device's memory."""
+
+    def __str__(self) -> str:
+        farm = "the fused kernel" if self.fused_farm else "standard layers"
+        return f"{self.name} on {self.device}, {self.precision}, FARM as {farm}"
