@@ -4,14 +4,27 @@ from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
+from trt_skin.errors import ImageError
+
 INPUT = "frames"  # the graph's input: uint8 RGB, [batch, frame_size, frame_size, 3]
 
 Frame = NDArray[np.uint8]  # one upright RGB image, squashed to [frame_size, frame_size, 3]
+
+
+class DeviceFrame(ABC):
+    """A frame in GPU memory. Only the back end that made it can run it."""
+
+    @abstractmethod
+    def to_host(self) -> Frame:
+        """A copy of the frame in host memory."""
+
+
+AnyFrame = Frame | DeviceFrame
 
 
 class Outputs(NamedTuple):
@@ -31,6 +44,7 @@ class Options:
     device: str | None = None  # "cpu" or "cuda:N"
     precision: str | None = None
     engine: Path | None = None
+    device_decode: bool = False  # decode JPEGs on the GPU
 
 
 class Backend(ABC):
@@ -48,11 +62,28 @@ class Backend(ABC):
 
     @abstractmethod
     def run(self, frames: Sequence[Frame]) -> Outputs:
-        """Run one or more frames. Safe from any thread; the caller owns the returned arrays."""
+        """Run one or more frames. Safe from any thread; the caller owns the returned arrays.
+
+        Frames from this back end's `frame_from_device` and `decode_jpeg` may be among them.
+        """
 
     def run_alone(self, frames: Sequence[Frame]) -> Outputs:
         """`run` for a caller with nothing else in flight, so free to use the whole device."""
         return self.run(frames)
+
+    def frame_from_device(self, array: Any) -> tuple[Any, int, int]:
+        """A frame for `run`, the width and the height of an RGB image in GPU memory.
+
+        `array` has `__cuda_array_interface__`. It is free for other use once this returns.
+        """
+        raise ImageError(
+            f"{self.name} on {self.device} cannot read an array in GPU memory: "
+            "copy it to a NumPy array, or use the tensorrt or torch back end on its GPU"
+        )
+
+    def decode_jpeg(self, data: bytes) -> tuple[Any, int, int] | None:
+        """A frame for `run`, the width and the height; or `None` to use the CPU decoder."""
+        return None
 
     def close(self) -> None:  # noqa: B027
         """Release the device's memory."""

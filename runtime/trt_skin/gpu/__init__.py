@@ -1,0 +1,1 @@
+"""Everything that touches an NVIDIA GPU. Only `presence` imports without `cuda-bindings`."""
