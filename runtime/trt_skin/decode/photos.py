@@ -1,0 +1,133 @@
+"""JPEG, PNG, TIFF and the other photographic formats."""
+
+import io
+from functools import cache
+from importlib import import_module
+from typing import IO
+
+import numpy as np
+import simplejpeg
+from PIL import Image
+
+from trt_skin.decode.arrays import from_array
+from trt_skin.decode.picture import Picture, Pixels, check_size, shrink, turn_upright, upright_size
+from trt_skin.errors import needs_extra
+
+_ORIENTATION = 0x0112
+_PLUGINS = {
+    "JPEG": "Jpeg",
+    "PNG": "Png",
+    "TIFF": "Tiff",
+    "BMP": "Bmp",
+    "WEBP": "WebP",
+    "AVIF": "Avif",
+    "GIF": "Gif",
+    "JPEG2000": "Jpeg2K",
+    "PPM": "Ppm",
+}
+# What libjpeg says when pixels are lost. Pillow would fill them with grey and carry on.
+_LOST_PIXELS = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
+
+
+def open_photo(file: IO[bytes], kind: str) -> Image.Image:
+    """Read the header alone.
+
+    `Image.open` would apply Pillow's own pixel limit, which is lower than ours and can only be
+    changed for the whole process.
+    """
+    _register(kind)
+    image = Image.OPEN[kind][0](file, "")
+    check_size(*image.size)
+    return image
+
+
+def from_file(file: IO[bytes], kind: str, size: int | None) -> Picture:
+    image = open_photo(file, kind)
+    if kind != "JPEG":
+        return from_pillow(image, size)
+    width, height = image.size
+    scale = _jpeg_scale(width, height, size)
+    if image.mode == "RGB":
+        pixels = _decode_jpeg(file, -(-width // scale), -(-height // scale))
+        if pixels is not None:
+            return _finish(pixels, image, width, height, size)
+    image.draft(None, (width // scale, height // scale))
+    return _finish(_pixels_of(image), image, width, height, size)
+
+
+def from_pillow(image: Image.Image, size: int | None) -> Picture:
+    check_size(*image.size)
+    pixels = _pixels_of(image)  # loading turns a TIFF upright, so its size is read afterwards
+    return _finish(pixels, image, image.width, image.height, size)
+
+
+def plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
+    """The size of a whole JPEG that needs no turning and no colour conversion."""
+    image = open_photo(io.BytesIO(data), "JPEG")
+    plain = image.mode == "RGB" and _orientation(image) == 1 and not image.info.get("icc_profile")
+    return image.size if plain and data.endswith(b"\xff\xd9") else None
+
+
+@cache
+def _register(kind: str) -> None:
+    if kind == "HEIF":
+        with needs_extra("heic"):
+            import pi_heif
+        pi_heif.register_heif_opener()
+    else:
+        import_module(f"PIL.{_PLUGINS[kind]}ImagePlugin")
+
+
+def _jpeg_scale(width: int, height: int, size: int | None) -> int:
+    """How many times smaller the inverse DCT can make the image, and still fill the frame."""
+    if size is None:
+        return 1
+    return next((scale for scale in (8, 4, 2) if min(width, height) >= size * scale), 1)
+
+
+def _decode_jpeg(file: IO[bytes], width: int, height: int) -> Pixels | None:
+    """None for a JPEG with a harmless oddity, which Pillow reads."""
+    file.seek(0)
+    try:
+        return simplejpeg.decode_jpeg(file.read(), min_width=width, min_height=height)
+    except ValueError as error:
+        if any(sign in str(error).lower() for sign in _LOST_PIXELS):
+            raise
+        return None
+
+
+def _pixels_of(image: Image.Image) -> Pixels:
+    image.load()
+    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
+        from trt_skin.decode.profiles import to_srgb
+
+        return np.asarray(to_srgb(image, profile).convert("RGB"))
+    if image.mode == "I" and image.format == "PPM":  # Pillow has scaled it to 16 bits
+        return from_array(np.asarray(image).astype(np.uint16)).pixels
+    if not image.mode.startswith(("I", "F")):
+        mode = "RGBA" if image.has_transparency_data else "RGB"
+        image = image if image.mode == mode else image.convert(mode)
+    return from_array(np.asarray(image)).pixels
+
+
+def _finish(
+    pixels: Pixels, image: Image.Image, width: int, height: int, size: int | None
+) -> Picture:
+    """Shrink first, so that colours and orientation are put right on few pixels."""
+    if size is not None:
+        pixels = shrink(pixels, size, size)
+    if profile := image.info.get("icc_profile"):
+        from trt_skin.decode.profiles import pixels_to_srgb
+
+        pixels = pixels_to_srgb(pixels, profile)
+    orientation = _orientation(image)
+    return Picture(turn_upright(pixels, orientation), *upright_size(width, height, orientation))
+
+
+def _orientation(image: Image.Image) -> int:
+    if image.format == "JPEG" and not image.info.keys() & {"exif", "xmp"}:
+        return 1
+    try:
+        return int(image.getexif().get(_ORIENTATION, 1))
+    except (SyntaxError, TypeError, ValueError):  # viewers show such a file unturned
+        return 1

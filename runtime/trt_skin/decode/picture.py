@@ -1,0 +1,68 @@
+"""What every decoder returns, and the limits that they share."""
+
+from dataclasses import dataclass
+from typing import Any
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+
+from trt_skin.errors import ImageError
+
+MAX_PIXELS = 200_000_000
+
+Pixels = NDArray[Any]  # uint8 RGB, [height, width, 3]
+Spacing = tuple[float, float]  # a pixel's width and height in millimetres
+
+# EXIF orientation: whether to transpose, and then which axes to flip, in OpenCV's code.
+_TURNS = {
+    2: (False, 1),
+    3: (False, -1),
+    4: (False, 0),
+    5: (True, None),
+    6: (True, 1),
+    7: (True, -1),
+    8: (True, 0),
+}
+
+
+@dataclass(frozen=True, slots=True)
+class Picture:
+    """Upright sRGB pixels, which may be fewer than the original's `width` × `height`."""
+
+    pixels: Pixels
+    width: int
+    height: int
+    spacing: Spacing | None = None
+
+
+def check_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise ImageError(
+            f"the image is too large ({width}×{height}, over the limit of "
+            f"{MAX_PIXELS // 1_000_000} megapixels): shrink it first"
+        )
+    if width * height == 0:
+        raise ImageError(f"the image is empty ({width}×{height} pixels): check where it came from")
+
+
+def upright_size(width: int, height: int, orientation: int) -> tuple[int, int]:
+    return (height, width) if orientation in (5, 6, 7, 8) else (width, height)
+
+
+def turn_upright(pixels: Pixels, orientation: int) -> Pixels:
+    transpose, flip = _TURNS.get(orientation, (False, None))
+    if transpose:
+        pixels = cv2.transpose(pixels)
+    return pixels if flip is None else cv2.flip(pixels, flip)
+
+
+def shrink(pixels: Pixels, width: int, height: int) -> Pixels:
+    """Resize by averaging, into a new array.
+
+    OpenCV's area averaging is slow at ratios that are not whole. Below a ratio of 1.5, bilinear
+    weights are nearly the same and six times as fast.
+    """
+    ratio = max(pixels.shape[1] / width, pixels.shape[0] / height)
+    method = cv2.INTER_LINEAR if ratio < 1.5 else cv2.INTER_AREA
+    return cv2.resize(np.ascontiguousarray(pixels), (width, height), interpolation=method)
