@@ -22,7 +22,9 @@ struct Problem {
     unsigned maps;
     int size;
 
-    __device__ size_t offset(unsigned map) const { return size_t(map) * unsigned(size * size); }
+    __device__ size_t index(unsigned map, int row, int column) const {
+        return size_t(map) * unsigned(size * size) + unsigned(row * size + column);
+    }
     __device__ bool holds(int row, int column) const { return row < size && column < size; }
 };
 
@@ -40,23 +42,24 @@ __device__ __forceinline__ int lane_start() { return threadIdx.x % 4 * 2; }
 __device__ __forceinline__ float sigmoid(float x) { return __fdividef(1.0f, 1.0f + __expf(-x)); }
 
 template <typename T>
-__device__ __forceinline__ __half element(const Problem<T>& p, const T* matrix, int row, int column) {
+__device__ __forceinline__ __half load(const T* address, bool inside) {
     T value = {};
-    if (p.holds(row, column)) value = __ldg(matrix + row * p.size + column);
+    if (inside) value = *address;
     return __half(value);
 }
 
 template <int N, typename T>
 __device__ __forceinline__ Strip<N> load_strip(const Problem<T>& p, unsigned map, int top) {
-    const T* matrix = p.q + p.offset(map);
     Strip<N> strip;
 #pragma unroll
     for (int level = 0; level < Strip<N>::LEVELS; ++level) {
+        const int row = top + level * TILE + lane_line();
+        const T* line = p.q + p.index(map, row, lane_start());
 #pragma unroll
         for (int tile = 0; tile < N; ++tile) {
-            const int row = top + level * TILE + lane_line(), column = tile * TILE + lane_start();
-            strip.pairs[level][tile] =
-                pack(element(p, matrix, row, column), element(p, matrix, row, column + 1));
+            const int column = tile * TILE + lane_start();
+            strip.pairs[level][tile] = pack(load(line + tile * TILE, p.holds(row, column)),
+                                            load(line + tile * TILE + 1, p.holds(row, column + 1)));
         }
     }
     return strip;
@@ -65,9 +68,11 @@ __device__ __forceinline__ Strip<N> load_strip(const Problem<T>& p, unsigned map
 // A lane's share of one tile of a right operand. Tiles are counted along the rows.
 template <int N, typename T>
 __device__ __forceinline__ unsigned load_tile(const Problem<T>& p, unsigned map, int operand, int tile) {
-    const T* matrix = p.right[operand] + p.offset(map);
-    const int row = tile / N * TILE + lane_start(), column = tile % N * TILE + lane_line();
-    return pack(element(p, matrix, row, column), element(p, matrix, row + 1, column));
+    const int row = tile / N * TILE + lane_start(), left = tile % N * TILE;
+    const T* first = p.right[operand] + p.index(map, row, lane_line());
+    const T* second = p.right[operand] + p.index(map, row + 1, lane_line());
+    return pack(load(first + left, p.holds(row, left + lane_line())),
+                load(second + left, p.holds(row + 1, left + lane_line())));
 }
 
 // Multiplies a strip by a matrix, and hands `take` the lane's two fp32 sums of each tile.
@@ -97,11 +102,11 @@ __device__ __forceinline__ void attend(const Problem<T>& p, unsigned map, int to
     multiply(weights, right, V, [&](int level, int tile, float first, float second) {
         mixed.pairs[level][tile] = pack(__half(first * scale), __half(second * scale));
     });
-    T* matrix = p.out + p.offset(map);
     multiply(mixed, right, A, [&](int level, int tile, float first, float second) {
         const int row = top + level * TILE + lane_line(), column = tile * TILE + lane_start();
-        if (p.holds(row, column)) matrix[row * p.size + column] = T(first * scale);
-        if (p.holds(row, column + 1)) matrix[row * p.size + column + 1] = T(second * scale);
+        T* line = p.out + p.index(map, row, lane_start());
+        if (p.holds(row, column)) line[tile * TILE] = T(first * scale);
+        if (p.holds(row, column + 1)) line[tile * TILE + 1] = T(second * scale);
     });
 }
 
@@ -109,7 +114,6 @@ __device__ __forceinline__ void attend(const Problem<T>& p, unsigned map, int to
 // because bytes in flight are what hides the latency of device memory.
 template <int N, int COUNT, typename T>
 __device__ __forceinline__ void maps_per_warp(const Problem<T>& p, unsigned first) {
-    if (first >= p.maps) return;
     Strip<N> q[COUNT];
     unsigned tiles[COUNT][OPERANDS][N * N];
 #pragma unroll
@@ -123,6 +127,7 @@ __device__ __forceinline__ void maps_per_warp(const Problem<T>& p, unsigned firs
                 tiles[i][operand][tile] = load_tile<N>(p, map, operand, tile);
         }
     }
+    __syncthreads();  // guards no data: without it, ptxas sinks half the loads among the products
 #pragma unroll
     for (int i = 0; i < COUNT; ++i) {
         if (first + i >= p.maps) return;
