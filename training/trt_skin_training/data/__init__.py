@@ -1,0 +1,1 @@
+"""Data sets: finding their files, holding their frames and augmenting them."""

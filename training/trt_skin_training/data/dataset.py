@@ -1,0 +1,63 @@
+"""A data set: what `train`, `export` and `evaluate` take as DATA."""
+
+import hashlib
+import json
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Literal
+
+from trt_skin.errors import TrtSkinError
+from trt_skin_training.data.challenges import read_challenge
+from trt_skin_training.data.labels import HAM10000_CLASSES
+from trt_skin_training.data.manifest import read_manifest
+from trt_skin_training.data.samples import Sample
+from trt_skin_training.data.splits import refuse_leaks
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    samples: list[Sample]
+
+    def summary(self) -> dict[str, Any]:
+        """What a checkpoint records of its data. It names no file or folder above the set's own."""
+        listing = sorted((s.image.name, s.label or "", s.split) for s in self.samples)
+        return {
+            "name": self.name,
+            "images": dict(sorted(Counter(sample.split for sample in self.samples).items())),
+            "listing": hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:16],
+        }
+
+
+def load_dataset(path: Path) -> Dataset:
+    """Read a manifest, a folder that holds `manifest.csv`, or a public set's own folder."""
+    if (path / "manifest.csv").is_file():
+        path /= "manifest.csv"
+    samples = read_challenge(path) if path.is_dir() else read_manifest(path)
+    refuse_leaks(samples, path)
+    absolute = path.resolve()
+    name = absolute.parent.name if path.name == "manifest.csv" else absolute.stem
+    return Dataset(name, [replace(sample, dataset=name) for sample in samples])
+
+
+def select(datasets: Iterable[Dataset], split: str, having: Literal["mask", "label"]) -> list[Sample]:
+    samples = [s for d in datasets for s in d.samples if s.split == split and getattr(s, having)]
+    if not samples:
+        raise TrtSkinError(
+            f"no image in the '{split}' split has a {having}: add some, or check the "
+            f"'{having}' and 'split' columns"
+        )
+    return samples
+
+
+def class_names(train: list[Sample], val: list[Sample]) -> list[str]:
+    """The training labels: HAM10000's in the challenge's order, then any others by name."""
+    labels = {sample.label or "" for sample in train}
+    if unseen := sorted({sample.label or "" for sample in val} - labels):
+        raise TrtSkinError(f"the label '{unseen[0]}' is in val but not in train: add it to train")
+    if len(labels) < 2 or len({sample.label for sample in val}) < 2:
+        raise TrtSkinError("train and val each need two or more classes: add labelled images")
+    known = [name for name in HAM10000_CLASSES if name in labels]
+    return known + sorted(labels - set(known))

@@ -1,0 +1,69 @@
+"""Decoded frames and masks, held in a temporary file that the system pages in as needed."""
+
+import tempfile
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from PIL import Image, ImageOps
+from tqdm import tqdm
+
+from trt_skin.decode import read_frame
+from trt_skin.errors import ImageError
+from trt_skin_training.data.samples import Sample
+
+
+def read_mask(path: Path) -> NDArray[np.bool_]:
+    """An upright mask, whether saved as 0/1, 0/255, 16 bits, a palette or RGB."""
+    try:
+        with Image.open(path) as file:
+            image = ImageOps.exif_transpose(file)
+    except (OSError, Image.DecompressionBombError) as error:
+        raise ImageError(f"cannot read the mask {path}: {error}") from error
+    if image.mode in ("1", "L", "I", "I;16", "F"):
+        values = np.asarray(image)
+    else:
+        colours = np.asarray(image.convert("RGBA"))
+        values = colours[..., :3].max(2) * (colours[..., 3] > 127)
+    return values > values.max() / 2
+
+
+class Frames:
+    """`images`, [N, size, size, 3], and `masks`, [N, size, size] in 0 to 255 (0 where absent)."""
+
+    def __init__(self, samples: Sequence[Sample], size: int) -> None:
+        self.samples = list(samples)
+        with tempfile.TemporaryFile() as images, tempfile.TemporaryFile() as masks:
+            self.images = np.memmap(images, np.uint8, "w+", shape=(len(samples), size, size, 3))
+            self.masks = np.memmap(masks, np.uint8, "w+", shape=(len(samples), size, size))
+        with ThreadPoolExecutor() as pool:
+            loaded = pool.map(self._load, range(len(samples)))
+            for _ in tqdm(loaded, "Reading", len(samples), leave=False, disable=None):
+                pass
+
+    def __len__(self) -> int:
+        return len(self.samples)
+
+    def _load(self, index: int) -> None:
+        sample, size = self.samples[index], self.images.shape[1]
+        try:
+            decoded = read_frame(sample.image, size)
+        except ImageError as error:
+            raise ImageError(f"{sample.image}: {error}") from error
+        self.images[index] = decoded.frame
+        if sample.mask:
+            mask = read_mask(sample.mask)
+            check_shape(sample, mask, decoded.width, decoded.height)
+            grey = mask.astype(np.uint8) * 255
+            self.masks[index] = cv2.resize(grey, (size, size), interpolation=cv2.INTER_AREA)
+
+
+def check_shape(sample: Sample, mask: NDArray[np.bool_], width: int, height: int) -> None:
+    if mask.shape != (height, width):
+        raise ImageError(
+            f"the mask {sample.mask} is {mask.shape[1]}×{mask.shape[0]}, but its upright image "
+            f"is {width}×{height}: save both at one size and orientation"
+        )

@@ -1,0 +1,36 @@
+"""Labels and groups in a table's row, in the forms that manifests and the public sets use."""
+
+from pathlib import Path
+
+from trt_skin.tables import Row, TableError
+
+HAM10000_CLASSES = ["MEL", "NV", "BCC", "AKIEC", "BKL", "DF", "VASC"]
+HAM10000_MALIGNANT = ["MEL", "BCC", "AKIEC"]
+
+_ONE_HOT = {name.lower(): name for name in [*HAM10000_CLASSES, "AK", "SCC", "UNK"]}
+_ISIC_2017 = {"melanoma": "MEL", "seborrheic_keratosis": "BKL"}  # neither means a nevus
+
+
+def label_of(row: Row, table: Path) -> str | None:
+    """The `label` or `dx` cell, or the one-hot column that is set."""
+    cells = row.cells
+    if written := cells.get("label") or cells.get("dx"):
+        return _ONE_HOT.get(written.lower(), written)
+    if _ISIC_2017.keys() <= cells.keys():
+        return _marked(row, _ISIC_2017, table) or "NV"
+    columns = {key: name for key, name in _ONE_HOT.items() if key in cells}
+    return _marked(row, columns, table) if len(columns) > 1 else None
+
+
+def group_of(cells: dict[str, str]) -> str:
+    return cells.get("group") or cells.get("lesion_id") or ""
+
+
+def _marked(row: Row, columns: dict[str, str], table: Path) -> str | None:
+    values = {name: row.cells[key].replace(",", ".").rstrip("0.") for key, name in columns.items()}
+    marked = [name for name, value in values.items() if value]
+    if len(marked) > 1 or any(values[name] != "1" for name in marked):
+        raise TableError(
+            f"{table}, line {row.line}: the class columns must hold one 1 and otherwise 0"
+        )
+    return marked[0] if marked else None

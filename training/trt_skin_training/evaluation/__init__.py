@@ -1,0 +1,1 @@
+"""Scoring a bundle as `infer` runs it. Imports no PyTorch."""

@@ -1,0 +1,170 @@
+"""The training loop that both networks share."""
+
+import copy
+import json
+import logging
+import math
+import time
+from abc import ABC, abstractmethod
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from tqdm import tqdm
+
+from trt_skin.errors import TrtSkinError
+from trt_skin.files import write_atomically
+from trt_skin_training.checkpoint import BEST, LAST, Checkpoint, prefixed, under
+from trt_skin_training.configs import Schedule
+from trt_skin_training.devices import mixed_precision
+
+log = logging.getLogger("trt_skin.train")
+AVERAGE_EVERY = 8  # steps between updates of the averaged weights
+AVERAGE_SPAN = 0.05  # the share of all steps that the average remembers
+
+
+class Task(ABC):
+    """What is particular to one network's training."""
+
+    model: nn.Module
+    recipe: dict[str, Any]
+    weights: NDArray[np.float64]  # how often each training sample is drawn, summing to 1
+
+    @abstractmethod
+    def batch(self, indices: NDArray[np.int64], rng: Generator, done: float) -> list[Tensor]:
+        """Augmented inputs and targets, when the share `done` of the epochs is over."""
+
+    @abstractmethod
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor: ...
+
+    @abstractmethod
+    def validate(self, model: nn.Module, device: torch.device) -> dict[str, float]:
+        """Figures on `val`. The epoch with the highest `score` is kept as the best."""
+
+
+def balanced(keys: list[Any], power: float) -> NDArray[np.float64]:
+    """Sampling weights: 0 draws every sample equally often, and 1 every key."""
+    _, inverse, counts = np.unique(keys, return_inverse=True, return_counts=True)
+    weights = counts[inverse] ** -power
+    return weights / weights.sum()
+
+
+def draw_epoch(weights: NDArray[np.float64], count: int, rng: Generator) -> NDArray[np.int64]:
+    """`count` shuffled indices, each within one of its expected number of times."""
+    points = (np.arange(count) + rng.random()) / count
+    return rng.permutation(np.searchsorted(weights.cumsum()[:-1], points))
+
+
+def one_cycle(done: float) -> float:
+    """The learning rate's factor: a short warm-up, then half a cosine."""
+    return min(done / 0.05 + 0.02, (1 + math.cos(math.pi * done)) / 2)
+
+
+class Trainer:
+    def __init__(self, task: Task, schedule: Schedule, folder: Path, device: torch.device) -> None:
+        self.task, self.schedule, self.folder, self.device = task, schedule, folder, device
+        self.recipe = json.loads(json.dumps({**task.recipe, "schedule": asdict(schedule)}))
+        self.model = task.model.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
+        self.average = copy.deepcopy(self.model).eval()
+        trained = [p for p in self.model.parameters() if p.requires_grad]
+        self.optimizer = torch.optim.AdamW(
+            [
+                {"params": [p for p in trained if p.ndim > 1], "weight_decay": 0.05},
+                {"params": [p for p in trained if p.ndim <= 1], "weight_decay": 0.0},
+            ],
+            fused=True,
+        )
+        self.dtype = mixed_precision(device)
+        self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
+        self.steps = math.ceil(len(task.weights) / schedule.batch_size)
+        self.history: list[dict[str, float]] = []
+
+    def resume(self) -> None:
+        saved = Checkpoint.read(self.folder / LAST, self.recipe["kind"])
+        if changed := [key for key in self.recipe if self.recipe[key] != saved.recipe.get(key)]:
+            raise TrtSkinError(
+                f"the run in {self.folder} had another {' and '.join(changed)}: "
+                "resume with the same arguments, or train into a new folder"
+            )
+        self.model.load_state_dict(under("model", saved.tensors))
+        self.average.load_state_dict(under("average", saved.tensors))
+        for name, parameter in self.model.named_parameters():
+            if state := under(f"optimizer.{name}", saved.tensors):
+                # The fused step needs each moment laid out in memory as its parameter is.
+                self.optimizer.state[parameter] = {
+                    key: torch.empty_like(parameter).copy_(t) if t.ndim else t.to(self.device)
+                    for key, t in state.items()
+                }
+        self.history = saved.history
+        self._write_log()
+        log.info("Resuming after epoch %d", len(self.history))
+
+    def run(self) -> None:
+        for epoch in range(len(self.history), self.schedule.epochs):
+            start = time.monotonic()
+            loss = self._train_epoch(epoch)
+            with torch.inference_mode():
+                figures = self.task.validate(self.average, self.device)
+            seconds = time.monotonic() - start
+            self.history.append({"epoch": epoch + 1, "loss": loss, **figures, "seconds": seconds})
+            self._save()
+            log.info("  ".join(f"{name} {value:.4g}" for name, value in self.history[-1].items()))
+
+    def _train_epoch(self, epoch: int) -> float:
+        # Seeding each epoch afresh makes a resumed run repeat an unbroken one.
+        rng = np.random.default_rng([self.schedule.seed, epoch])
+        torch.manual_seed(int(rng.integers(2**31)))
+        order = draw_epoch(self.task.weights, self.steps * self.schedule.batch_size, rng)
+        self.model.train()
+        total = torch.zeros((), device=self.device)
+        title = f"Epoch {epoch + 1}/{self.schedule.epochs}"
+        batches = tqdm(order.reshape(self.steps, -1), title, leave=False, disable=None)
+        for step, indices in enumerate(batches, start=epoch * self.steps):
+            batch = self.task.batch(indices, rng, epoch / self.schedule.epochs)
+            total += self._step(step, *(tensor.to(self.device) for tensor in batch))
+        if not total.isfinite():
+            raise TrtSkinError("the loss is no longer finite: lower --learning-rate")
+        return total.item() / self.steps
+
+    def _step(self, step: int, inputs: Tensor, targets: Tensor) -> Tensor:
+        steps = self.steps * self.schedule.epochs
+        for group in self.optimizer.param_groups:
+            group["lr"] = self.schedule.learning_rate * one_cycle(step / steps)
+        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype is not None):
+            outputs = self.model(inputs)
+        loss = self.task.loss(outputs.float(), targets)
+        self.optimizer.zero_grad()
+        self.scaler.scale(loss).backward()
+        self.scaler.step(self.optimizer)
+        self.scaler.update()
+        if (steps - 1 - step) % AVERAGE_EVERY == 0:
+            span = min(AVERAGE_SPAN * steps, 0.2 * step)
+            self._update_average(AVERAGE_EVERY / max(span, AVERAGE_EVERY))
+        return loss.detach()
+
+    def _update_average(self, weight: float) -> None:
+        current = self.model.state_dict()
+        for name, tensor in self.average.state_dict().items():
+            if tensor.is_floating_point():
+                tensor.lerp_(current[name], weight)
+
+    def _save(self) -> None:
+        weights = self.average.state_dict()
+        if self.history[-1]["score"] >= max(entry["score"] for entry in self.history):
+            Checkpoint(prefixed("average", weights), self.recipe, self.history).write(
+                self.folder / BEST
+            )
+        tensors = prefixed("average", weights) | prefixed("model", self.model.state_dict())
+        for name, parameter in self.model.named_parameters():
+            tensors |= prefixed(f"optimizer.{name}", self.optimizer.state.get(parameter, {}))
+        Checkpoint(tensors, self.recipe, self.history).write(self.folder / LAST)
+        self._write_log()
+
+    def _write_log(self) -> None:
+        lines = "".join(json.dumps(entry) + "\n" for entry in self.history)
+        write_atomically(self.folder / "metrics.jsonl", lines.encode())

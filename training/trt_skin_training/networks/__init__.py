@@ -1,0 +1,1 @@
+"""The PyTorch modules that the pipeline is made of."""

@@ -1,0 +1,75 @@
+"""Networks from timm, and the input scaling that their weights expect."""
+
+import logging
+from typing import Any
+
+import timm
+import torch
+from torch import Tensor, nn
+
+from trt_skin.errors import TrtSkinError
+
+_SLIDING = (nn.Conv2d, nn.MaxPool2d, nn.AvgPool2d)
+
+
+class Normalize(nn.Module):
+    """RGB in 0 to 255 → zero mean and unit spread."""
+
+    mean: Tensor
+    std: Tensor
+
+    def __init__(
+        self, mean: tuple[float, ...] = (0.5, 0.5, 0.5), std: tuple[float, ...] = (0.25, 0.25, 0.25)
+    ) -> None:
+        super().__init__()
+        self.register_buffer("mean", 255 * torch.tensor(mean).view(1, 3, 1, 1))
+        self.register_buffer("std", 255 * torch.tensor(std).view(1, 3, 1, 1))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return (x.to(self.mean.dtype) - self.mean) / self.std
+
+
+def create(name: str, pretrained: bool, **options: Any) -> tuple[Normalize, Any]:
+    """A timm network and its input scaling."""
+    if not timm.is_model(name):
+        raise TrtSkinError(f"timm has no network '{name}': see timm.list_models(pretrained=True)")
+    # timm warns of the classifier's weights, which are left out on purpose.
+    logging.getLogger("timm.models._builder").setLevel(logging.ERROR)
+    try:
+        network: Any = timm.create_model(name, pretrained=pretrained, **options)
+    except (OSError, RuntimeError) as error:
+        raise TrtSkinError(
+            f"cannot load {name} ({str(error).splitlines()[0]}): check the name and the "
+            "connection to huggingface.co, or pass --no-pretrained"
+        ) from error
+    return Normalize(network.pretrained_cfg["mean"], network.pretrained_cfg["std"]), network
+
+
+class Fp32Conv(nn.Conv2d):
+    """Opts out of mixed precision on a CPU."""
+
+    def forward(self, x: Tensor) -> Tensor:
+        if not torch.is_autocast_enabled("cpu"):
+            return super().forward(x)
+        with torch.autocast("cpu", enabled=False):
+            return super().forward(x.float()).to(x.dtype)
+
+
+def lighten_fine_tuning(model: nn.Module) -> None:
+    """Spare the timm networks in `model` the gradients that cost the most and teach the least.
+
+    The layers above a quarter of the input's resolution keep their weights. So do the depthwise
+    filters that are strided or wider than 3, for which oneDNN has no fast weight gradient; the
+    strided ones lack a fast input gradient in bf16 too.
+    """
+    for network in (module for module in model.modules() if hasattr(module, "pretrained_cfg")):
+        halvings = 0
+        for layer in network.modules():
+            strided = isinstance(layer, _SLIDING) and layer.stride not in (1, (1, 1))
+            halvings += strided
+            depthwise = isinstance(layer, nn.Conv2d) and layer.groups == layer.in_channels > 1
+            if halvings < 2 or (depthwise and (strided or layer.weight.shape[-1] > 3)):  # type: ignore[index]
+                for parameter in layer.parameters(recurse=False):
+                    parameter.requires_grad_(False)
+            if depthwise and strided and type(layer) is nn.Conv2d:
+                layer.__class__ = Fp32Conv

@@ -1,0 +1,64 @@
+"""Starting or resuming a training run."""
+
+import logging
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trt_skin.bundle import Bundle
+from trt_skin.errors import TrtSkinError
+from trt_skin_training.checkpoint import LAST
+from trt_skin_training.classifier import ClassifierTask
+from trt_skin_training.configs import ClassifierConfig, Schedule, SegmenterConfig
+from trt_skin_training.data.dataset import load_dataset
+from trt_skin_training.devices import choose_device, keep_freed_memory
+from trt_skin_training.loop import Task, Trainer
+from trt_skin_training.networks.afcf import AFCFNet
+from trt_skin_training.networks.backbone import Backbone
+from trt_skin_training.networks.pretrained import lighten_fine_tuning
+from trt_skin_training.pipeline import load_pipeline
+from trt_skin_training.segmenter import SegmenterTask
+
+
+def train(
+    config: SegmenterConfig | ClassifierConfig,
+    data: Sequence[Path],
+    folder: Path,
+    *,
+    device: str | None = None,
+    resume: bool = False,
+    init: str | None = None,
+    pretrained: bool = True,
+    **settings: Any,
+) -> None:
+    """Train the network that `config` describes, on the `Schedule` in `settings`."""
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("trt_skin.train").setLevel(logging.INFO)
+    started = (folder / LAST).exists()
+    if started and not resume:
+        raise TrtSkinError(f"{folder} already holds a run: pass --resume, or choose a new folder")
+    schedule, where = Schedule(**settings), choose_device(device)
+    datasets = [load_dataset(path) for path in data]
+    folder.mkdir(parents=True, exist_ok=True)
+    keep_freed_memory()
+    torch.manual_seed(schedule.seed)
+
+    bundle = Bundle.open(None if init == "shipped" else init) if init else None
+    start = load_pipeline(bundle).requires_grad_() if bundle else None
+    download = pretrained and not started
+    task: Task
+    if isinstance(config, SegmenterConfig):
+        segmenter = start.segmenter if start else AFCFNet(config, download)
+        task = SegmenterTask(segmenter, datasets)
+    else:
+        task = ClassifierTask(start.backbone if start else Backbone(config, download), datasets)
+    if bundle or pretrained:
+        lighten_fine_tuning(task.model)
+    task.recipe["start"] = bundle.metadata.training if bundle else {"pretrained": pretrained}
+
+    trainer = Trainer(task, schedule, folder, where)
+    if started:
+        trainer.resume()
+    trainer.run()
