@@ -39,14 +39,27 @@ def register() -> None:
         outputs: tuple[trtp.TensorDesc],
         tactic: int,
     ) -> tuple[str, str, trtp.KernelLaunchParams, trtp.SymIntExprs]:
-        kinds = [(tuple(x.shape), x.dtype) for x in (q, k, v, a)]
+        kinds = [(_fixed_lengths(x.shape), x.dtype) for x in (q, k, v, a)]
         if len(set(kinds)) != 1:
             raise ValueError(f"FARM attention needs inputs alike, not {kinds}")
-        kernel = choose_kernel(q.shape, np.dtype(trt.nptype(q.dtype)).name)
+        shape, dtype = kinds[0]
+        kernel = choose_kernel(shape, np.dtype(trt.nptype(dtype)).name)
         maps = q.shape_expr[0] * q.shape_expr[1]
         launch = trtp.KernelLaunchParams(grid_x=kernel.blocks(maps), block_x=kernel.threads)
-        extras = trtp.SymIntExprs.from_tuple((trtp.SymInt32(maps), trtp.SymInt32(q.shape[3])))
+        extras = trtp.SymIntExprs.from_tuple((trtp.SymInt32(maps), trtp.SymInt32(shape[3])))
         return kernel.name, kernel.ptx_path.read_text("utf-8"), launch, extras
+
+
+def _fixed_lengths(shape: Any) -> tuple[int, ...]:
+    """The shape with -1 for the batch, and for any other axis that the profile lets vary.
+
+    TensorRT may call an axis dynamic only because it was computed from the shape of a batch.
+    """
+    lengths = [-1, *list(shape)[1:]]
+    for axis in range(1, len(lengths)):
+        if lengths[axis] == -1 and shape.min[axis] == shape.max[axis]:
+            lengths[axis] = shape.max[axis]
+    return tuple(lengths)
 
 
 def label_layers(network: Any) -> int:
@@ -64,7 +77,7 @@ def label_layers(network: Any) -> int:
 
 
 def count_in(layer_information: str) -> int:
-    """How many layers of an engine are the plugin, by the JSON from its inspector, at any verbosity.
+    """How many of an engine's layers are the plugin, by its inspector's JSON at any verbosity.
 
     The inspector gives an ahead-of-time plugin no type of its own, so this goes by the names from
     `label_layers`. TensorRT appends to them, and quotes them in the names of neighbouring copies.
