@@ -6,6 +6,7 @@ compares that count with `count_in(...)` of the engine. TensorRT for RTX has no 
 
 import functools
 import json
+import re
 from typing import Any
 
 import numpy as np
@@ -81,7 +82,9 @@ def count_in(layer_information: str) -> int:
 
     The inspector gives an ahead-of-time plugin no type of its own, so this goes by the names from
     `label_layers`. TensorRT appends to them, and quotes them in the names of neighbouring copies.
+    A layer that is listed for several optimisation profiles counts once.
     """
     layers = json.loads(layer_information)["Layers"]
     names = (layer if isinstance(layer, str) else layer["Name"] for layer in layers)
-    return sum(name.startswith(LAYER_LABEL) for name in names)
+    labels = (re.match(rf"{re.escape(LAYER_LABEL)}\.\d+", name) for name in names)
+    return len({label[0] for label in labels if label})

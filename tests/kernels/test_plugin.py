@@ -65,9 +65,10 @@ print(count, *(layer.name for layer in layers))
 @pytest.mark.parametrize("detailed", [False, True])
 def test_an_engines_plugin_layers_are_counted_by_label(detailed):
     names = [
-        f"Reformatting CopyNode for Input Tensor 0 to {plugin.LAYER_LABEL}.0",
+        f"Reformatting CopyNode for Input Tensor 0 to {plugin.LAYER_LABEL}.2",
         f"{plugin.LAYER_LABEL}.0_myl0_2",
         f"{plugin.LAYER_LABEL}.1",
+        f"{plugin.LAYER_LABEL}.1 [profile 1]",
         "node_FarmAttention_MatMul_myl0_3",
     ]
     layers = [{"Name": name} for name in names] if detailed else names
