@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -24,9 +25,14 @@ def train() -> None:
     """
 
 
+def together(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    """One decorator that adds all of `options`, in their order."""
+    return lambda command: reduce(lambda done, option: option(done), reversed(options), command)
+
+
 def run_options(epochs: int, batch_size: int, rate: float) -> Callable[[Any], Any]:
     """The options that both trainers take, with one's defaults."""
-    options = [
+    return together(
         DATA,
         click.option(
             "-o",
@@ -51,14 +57,7 @@ def run_options(epochs: int, batch_size: int, rate: float) -> Callable[[Any], An
             "--pretrained/--no-pretrained", default=True, help="Start from timm's ImageNet weights."
         ),
         click.option("--frame-size", type=POSITIVE, help="Side that images are squashed to."),
-    ]
-
-    def decorate(command: Any) -> Any:
-        for option in reversed(options):
-            command = option(command)
-        return command
-
-    return decorate
+    )
 
 
 def given(options: dict[str, Any], *names: str) -> dict[str, Any]:

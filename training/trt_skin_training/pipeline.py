@@ -25,7 +25,7 @@ class Extractor(nn.Module):
         self.box, self.crop = Box(), Crop()
         self.sampling = Sampling(backbone.config.frame_size, backbone.config.crop_size)
 
-    def extract(self, frames: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+    def forward(self, frames: Tensor) -> tuple[Tensor, ...]:
         """uint8 frames, [B, S, S, 3] → mask logits, box and features, all in fp32."""
         # TensorRT cannot transpose uint8, so the cast comes first.
         images = frames.to(self.segmenter.out.weight.dtype).permute(0, 3, 1, 2)
@@ -52,7 +52,7 @@ class Pipeline(Extractor):
 
     def forward(self, frames: Tensor) -> tuple[Tensor, ...]:
         """The tensors of `trt_skin.backends.base.Outputs`, in its order."""
-        logits, box, features = self.extract(frames)
+        logits, box, features = super().forward(frames)
         probabilities, familiarity = self.head(features)
         return logits, probabilities, box, familiarity, features
 

@@ -42,7 +42,9 @@ def load_dataset(path: Path) -> Dataset:
     return Dataset(name, [replace(sample, dataset=name) for sample in samples])
 
 
-def select(datasets: Iterable[Dataset], split: str, having: Literal["mask", "label"]) -> list[Sample]:
+def select(
+    datasets: Iterable[Dataset], split: str, having: Literal["image", "mask", "label"]
+) -> list[Sample]:
     samples = [s for d in datasets for s in d.samples if s.split == split and getattr(s, having)]
     if not samples:
         raise TrtSkinError(

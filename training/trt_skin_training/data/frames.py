@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from tqdm import tqdm
 
-from trt_skin.decode import read_frame
+from trt_skin.decode import Decoded, read_frame
 from trt_skin.errors import ImageError
 from trt_skin_training.data.samples import Sample
 
@@ -29,6 +29,13 @@ def read_mask(path: Path) -> NDArray[np.bool_]:
         colours = np.asarray(image.convert("RGBA"))
         values = colours[..., :3].max(2) * (colours[..., 3] > 127)
     return values > values.max() / 2
+
+
+def frame_of(sample: Sample, size: int) -> Decoded:
+    try:
+        return read_frame(sample.image, size)
+    except ImageError as error:
+        raise ImageError(f"{sample.image}: {error}") from error
 
 
 class Frames:
@@ -49,10 +56,7 @@ class Frames:
 
     def _load(self, index: int) -> None:
         sample, size = self.samples[index], self.images.shape[1]
-        try:
-            decoded = read_frame(sample.image, size)
-        except ImageError as error:
-            raise ImageError(f"{sample.image}: {error}") from error
+        decoded = frame_of(sample, size)
         self.images[index] = decoded.frame
         if sample.mask:
             mask = read_mask(sample.mask)

@@ -1,12 +1,14 @@
 """Labels and groups in a table's row, in the forms that manifests and the public sets use."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
+from trt_skin.errors import TrtSkinError
 from trt_skin.tables import Row, TableError
 
 HAM10000_CLASSES = ["MEL", "NV", "BCC", "AKIEC", "BKL", "DF", "VASC"]
-HAM10000_MALIGNANT = ["MEL", "BCC", "AKIEC"]
 
+_MALIGNANT = {"mel", "bcc", "akiec", "scc", "malignant"}
 _ONE_HOT = {name.lower(): name for name in [*HAM10000_CLASSES, "AK", "SCC", "UNK"]}
 _ISIC_2017 = {"melanoma": "MEL", "seborrheic_keratosis": "BKL"}  # neither means a nevus
 
@@ -24,6 +26,15 @@ def label_of(row: Row, table: Path) -> str | None:
 
 def group_of(cells: dict[str, str]) -> str:
     return cells.get("group") or cells.get("lesion_id") or ""
+
+
+def malignant_among(classes: list[str], named: Sequence[str] = ()) -> list[str]:
+    """The classes that the user named, or else those that the public sets count as malignant."""
+    known = {name.lower() for name in classes}
+    if unknown := [name for name in named if name.lower() not in known]:
+        raise TrtSkinError(f"there is no class '{unknown[0]}': choose from {', '.join(classes)}")
+    wanted = {name.lower() for name in named} or _MALIGNANT
+    return [name for name in classes if name.lower() in wanted]
 
 
 def _marked(row: Row, columns: dict[str, str], table: Path) -> str | None:

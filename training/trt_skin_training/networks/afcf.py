@@ -13,7 +13,9 @@ from trt_skin_training.networks.blocks import FARM, Aggregation, Conv, FSFConv, 
 
 
 def level(inputs: int, width: int, config: SegmenterConfig) -> nn.Sequential:
-    return nn.Sequential(Conv(inputs, width), SCFCConv(width) if config.scfc else Conv(width, width))
+    return nn.Sequential(
+        Conv(inputs, width), SCFCConv(width) if config.scfc else Conv(width, width)
+    )
 
 
 class PaperEncoder(nn.Module):

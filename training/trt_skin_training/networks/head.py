@@ -4,20 +4,25 @@ import torch
 from torch import Tensor, nn
 
 
-def squared_distances(x: Tensor, y: Tensor) -> Tensor:
-    return torch.relu((x * x).sum(1, keepdim=True) - 2 * x @ y.T + (y * y).sum(1))
+def direction(x: Tensor) -> Tensor:
+    return x / ((x * x).sum(1, keepdim=True) + 1e-12).sqrt()
+
+
+def rbf(x: Tensor, landmarks: Tensor, gamma: Tensor | float) -> Tensor:
+    """exp(-gamma × squared distance) between rows of unit length, [N, L]."""
+    return torch.exp(2 * gamma * (x @ landmarks.T - 1))
 
 
 class Head(nn.Module):
-    """Features → class probabilities and familiarity. `fitting` computes the tensors."""
+    """Features, [B, F] → class probabilities and familiarity. `fit_head` computes the tensors."""
 
-    selected: Tensor  # [S]: indices of the features that the KELM sees
+    centre: Tensor  # [F]: the mean of the training features
+    selected: Tensor  # [S]: the features that the KELM sees
     landmarks: Tensor  # [L, S]
-    gamma: Tensor  # []: the kernel is exp(-gamma * squared distance)
-    beta: Tensor  # [L, classes], with the calibration's scale in it
-    bias: Tensor  # [classes]
-    centre: Tensor  # [F]
-    whitening: Tensor  # [F, W]
+    gamma: Tensor  # [1]
+    beta: Tensor  # [L, classes], times the calibration's scale
+    bias: Tensor  # [classes], from the calibration
+    prototypes: Tensor  # [P, F]: the directions that training features cluster around
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         super().__init__()
@@ -25,4 +30,7 @@ class Head(nn.Module):
             self.register_buffer(name, tensor.float() if tensor.is_floating_point() else tensor)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        raise NotImplementedError
+        x = features - self.centre
+        kernel = rbf(direction(x.index_select(1, self.selected)), self.landmarks, self.gamma)
+        familiarity = (direction(x) @ self.prototypes.T).amax(1)
+        return torch.softmax(kernel @ self.beta + self.bias, dim=1), familiarity

@@ -1,0 +1,76 @@
+"""`trt-skin export` and `trt-skin refit`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from trt_skin.bundle import Bundle
+from trt_skin.errors import needs_extra
+from trt_skin_training.cli import DATA, POSITIVE, together
+
+EXISTING = click.Path(exists=True, path_type=Path)
+
+head_options = together(
+    DATA,
+    click.option(
+        "-o",
+        "--output",
+        "folder",
+        required=True,
+        type=click.Path(file_okay=False, path_type=Path),
+        help="Folder for the bundle.",
+    ),
+    click.option(
+        "--malignant",
+        multiple=True,
+        metavar="CLASS",
+        help="A malignant class; repeatable.  [default: MEL, BCC, AKIEC, SCC or malignant]",
+    ),
+    click.option("--terms", default="", help="The data's terms of use, to store in the bundle."),
+    click.option("--features", type=POSITIVE, default=512, help="Most features for the KELM."),
+    click.option("--landmarks", type=POSITIVE, default=512, help="Most landmarks for the KELM."),
+    click.option("--overwrite", is_flag=True, help="Replace a bundle that is in the folder."),
+)
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--segmenter", required=True, type=EXISTING, help="A run's folder or a checkpoint.")
+@click.option("--classifier", required=True, type=EXISTING, help="A run's folder or a checkpoint.")
+@head_options
+def export(segmenter: Path, classifier: Path, **request: Any) -> None:
+    """Fit the KELM on DATA, and write both networks and that head as a bundle.
+
+    Images with no label only widen what counts as familiar. Nothing is written unless the ONNX
+    graph agrees with PyTorch.
+
+    \b
+    Example:
+      trt-skin export ham10000 --segmenter runs/segmenter --classifier runs/classifier -o bundle
+    """
+    with needs_extra("train"):
+        from trt_skin_export.graph import bundling
+    _report(bundling.export(segmenter, classifier, bundling.Request(**request)))
+
+
+@click.command(context_settings={"show_default": True})
+@click.option("--model", type=EXISTING, help="The bundle to start from.  [default: the shipped]")
+@head_options
+def refit(model: Path | None, **request: Any) -> None:
+    """Keep a bundle's networks, and fit a new head to the labelled images in DATA.
+
+    \b
+    Example:
+      trt-skin refit clinic/manifest.csv --malignant melanoma -o clinic-bundle
+    """
+    with needs_extra("train"):
+        from trt_skin_export.graph import bundling
+    _report(bundling.refit(Bundle.open(model), bundling.Request(**request)))
+
+
+def _report(bundle: Bundle) -> None:
+    metadata = bundle.metadata
+    click.echo(
+        f"Wrote {bundle.folder}. Classes: {', '.join(metadata.classes)}. "
+        f"Malignant: {', '.join(metadata.malignant) or 'none'}."
+    )

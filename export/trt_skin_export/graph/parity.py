@@ -1,0 +1,31 @@
+"""The check that a bundle's graph computes what its PyTorch weights do."""
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from trt_skin.backends.base import Options, Outputs
+from trt_skin.backends.onnxruntime import OnnxRuntimeBackend
+from trt_skin.bundle import Bundle
+from trt_skin.errors import BundleError
+from trt_skin_training.pipeline import load_pipeline
+
+TOLERANCE = 2e-3  # of an output's largest value, or of 1 if that is larger
+
+
+def check_parity(bundle: Bundle, frames: NDArray[np.uint8]) -> float:
+    """The largest relative difference, in one batch and singly. Raises if it is too large."""
+    expected = [tensor.numpy() for tensor in load_pipeline(bundle)(torch.from_numpy(frames))]
+    backend = OnnxRuntimeBackend(bundle, Options())
+    worst = 0.0
+    for count in (len(frames), 1):
+        found = backend.run(list(frames[:count]))
+        for name, ours, theirs in zip(Outputs._fields, found, expected, strict=True):
+            difference = np.abs(ours - theirs[:count]).max() / max(np.abs(theirs).max(), 1)
+            if not difference <= TOLERANCE:  # also true of NaN
+                raise BundleError(
+                    f"the graph's {name} differs from PyTorch's by {difference:.2g}, so no bundle "
+                    "was written: check that training converged, or try another timm network"
+                )
+            worst = max(worst, float(difference))
+    return worst

@@ -1,0 +1,83 @@
+"""The bundle's graph in ONNX Runtime, on the CPU or CUDA."""
+
+from collections.abc import Sequence
+from functools import cached_property
+from pathlib import Path
+
+import numpy as np
+import onnxruntime as ort
+
+from trt_skin.backends.base import INPUT, Backend, Frame, Options, Outputs
+from trt_skin.backends.cpu import core_count
+from trt_skin.bundle import Bundle
+from trt_skin.errors import BackendError
+from trt_skin.plugins import load_plugin
+
+CUDA = "CUDAExecutionProvider"
+
+
+def cpu_session(graph: Path | bytes, threads: int) -> ort.InferenceSession:
+    settings = ort.SessionOptions()
+    settings.intra_op_num_threads = threads
+    settings.log_severity_level = 3
+    # Idle threads would otherwise spin on, and slow the caller's own work.
+    settings.add_session_config_entry("session.force_spinning_stop", "1")
+    return ort.InferenceSession(graph, settings, providers=["CPUExecutionProvider"])
+
+
+def cuda_session(graph: Path | bytes, device: str) -> ort.InferenceSession:
+    if CUDA not in ort.get_available_providers():
+        raise BackendError(
+            "this onnxruntime has no CUDA provider: uninstall it and install onnxruntime-gpu"
+        )
+    ort.preload_dlls()
+    provider = (CUDA, {"device_id": int(device.partition(":")[2]), "use_tf32": 0})
+    session = ort.InferenceSession(graph, providers=[provider])
+    # It falls back to the CPU without raising, both here and after a failed run.
+    session.disable_fallback()
+    if CUDA not in session.get_providers():
+        raise BackendError(
+            f"onnxruntime could not start CUDA on {device}: install the CUDA and cuDNN "
+            "versions that it needs, with pip install 'onnxruntime-gpu[cuda,cudnn]'"
+        )
+    return session
+
+
+class OnnxRuntimeBackend(Backend):
+    """On a CPU, a stream runs one single-threaded image on each core, and a lone image uses all."""
+
+    name = "onnxruntime"
+
+    def __init__(self, bundle: Bundle, options: Options) -> None:
+        self.device = options.device or "cpu"
+        self.precision = options.precision or "fp32"
+        offered = ("fp32", "int8") if self.device == "cpu" else ("fp32", "fp16", "int8")
+        if self.precision not in offered:
+            raise BackendError(
+                f"onnxruntime has no {self.precision} on {self.device}: "
+                f"choose from {', '.join(offered)}"
+            )
+        self._graph: Path | bytes = bundle.graph_path
+        if self.precision != "fp32":
+            self._graph = load_plugin("services", "derive_graph")(bundle, self.precision)
+        if self.device == "cpu":
+            self.lanes = core_count()
+            self._session = cpu_session(self._graph, 1)
+        else:
+            self.batch_size, self.lanes = 16, 2
+            self._session = cuda_session(self._graph, self.device)
+
+    @cached_property
+    def _wide_session(self) -> ort.InferenceSession:
+        alone = self.device == "cpu" and self.lanes > 1
+        return cpu_session(self._graph, min(self.lanes, 4)) if alone else self._session
+
+    def run(self, frames: Sequence[Frame]) -> Outputs:
+        return _run(self._session, frames)
+
+    def run_alone(self, frames: Sequence[Frame]) -> Outputs:
+        return _run(self._wide_session, frames)
+
+
+def _run(session: ort.InferenceSession, frames: Sequence[Frame]) -> Outputs:
+    return Outputs(*session.run(Outputs._fields, {INPUT: np.stack(frames)}))

@@ -1,0 +1,22 @@
+"""The kernel extreme learning machine, solved in closed form."""
+
+import torch
+from torch import Tensor
+
+
+class Kelm:
+    """Weighted least squares on kernel values, for any regularisation.
+
+    It minimises `C Σ wᵢ |kᵢ β - tᵢ|² + βᵀ Ω β`, where `kᵢ` holds sample i's kernel values against
+    the landmarks and `Ω` holds theirs against each other. When every sample is a landmark, that
+    is the paper's `β = (W⁻¹/C + Ω)⁻¹ T`. Fewer landmarks give the reduced KELM.
+    """
+
+    def __init__(self, kernel: Tensor, omega: Tensor, targets: Tensor, weights: Tensor) -> None:
+        weighted = kernel.double().T * weights.double()
+        self.gram, self.moments = weighted @ kernel.double(), weighted @ targets.double()
+        # The jitter keeps near-identical landmarks from making the system singular.
+        self.omega = omega.double() + 1e-4 * torch.eye(len(omega), dtype=torch.float64)
+
+    def beta(self, c: float) -> Tensor:
+        return torch.linalg.solve(self.gram + self.omega / c, self.moments).float()
