@@ -25,7 +25,7 @@ def draw(seed: int, width: int, height: int) -> tuple[NDArray[np.uint8], NDArray
     depth = _lesion_depth(random, shape)
     picture = _skin(random, shape) * _pigment(random, depth)
     picture *= _hairs(random, shape)[..., None]
-    picture = cv2.GaussianBlur(picture, (0, 0), max(shape) / 900)
+    cv2.GaussianBlur(picture, (0, 0), max(shape) / 900, dst=picture)
     picture += 1.6 * random.standard_normal(picture.shape, np.float32)
     pixels = cv2.resize(picture.clip(0, 255).astype(np.uint8), (width, height))
     return np.asarray(pixels, np.uint8), cv2.resize(depth, (width, height)) > 0
@@ -78,7 +78,7 @@ def _hairs(random: np.random.Generator, shape: tuple[int, int]) -> Field:
         curve = (1 - along) ** 2 * root + 2 * along * (1 - along) * bend + along**2 * tip
         shade = float(random.uniform(70, 170) * min(1, max(shape) / 600))
         cv2.polylines(strands, [(curve * 16).astype(np.int32)], False, shade, 1, cv2.LINE_AA, 4)
-    return 1 - strands.astype(np.float32) / 255
+    return 1 - strands / np.float32(255)
 
 
 @click.command(epilog="Example: trt-skin samples samples && trt-skin infer samples -o out")

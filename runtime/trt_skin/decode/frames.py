@@ -46,6 +46,17 @@ def read_picture(source: ImageSource, *, bgr: bool = False) -> Picture:
     return _read(source, None, bgr)
 
 
+def plain_jpeg(source: ImageSource) -> bytes | None:
+    """The source's bytes, if it is a JPEG that a decoder blind to metadata reads correctly."""
+    if isinstance(source, str | os.PathLike):
+        with open_file(source) as file:
+            source = file.read(_READ_AT_ONCE)
+    if not isinstance(source, bytes) or format_of(source) != "JPEG":
+        return None
+    with decoding("JPEG"):
+        return source if photos.is_plain_jpeg(source) else None
+
+
 def open_file(path: str | os.PathLike[str]) -> IO[bytes]:
     try:
         with open(path, "rb", buffering=0) as file:
@@ -71,7 +82,9 @@ def decoding(kind: str) -> Iterator[None]:
     except TrtSkinError as error:
         raise ImageError(f"cannot read {kind}: {error}") from error
     except Exception as error:
-        cause = " ".join(str(error).split()) or type(error).__name__
+        # pydicom quotes the values that it stumbles on, and those may identify a patient.
+        cause = "" if kind == "DICOM" else " ".join(str(error).split())
+        cause = cause or type(error).__name__
         raise ImageError(
             f"the {kind} data is truncated or damaged ({cause}): copy or export it again"
         ) from error

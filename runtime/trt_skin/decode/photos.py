@@ -61,11 +61,11 @@ def from_pillow(image: Image.Image, size: int | None) -> Picture:
     return _finish(pixels, image, image.width, image.height, size)
 
 
-def plain_jpeg_size(data: bytes) -> tuple[int, int] | None:
-    """The size of a whole JPEG that needs no turning and no colour conversion."""
+def is_plain_jpeg(data: bytes) -> bool:
+    """Whether a JPEG is whole, and needs no turning and no colour conversion."""
     image = open_photo(io.BytesIO(data), "JPEG")
     plain = image.mode == "RGB" and _orientation(image) == 1 and not image.info.get("icc_profile")
-    return image.size if plain and data.endswith(b"\xff\xd9") else None
+    return plain and data.endswith(b"\xff\xd9")
 
 
 @cache

@@ -1,0 +1,101 @@
+"""A mask as a DICOM Segmentation, which a viewer lays over its source image."""
+
+import copy
+import io
+from typing import Any
+
+import trt_skin
+from trt_skin.bundle import Bundle
+from trt_skin.errors import ImageError, needs_extra
+from trt_skin.result import Result
+from trt_skin.sources.frames import dicom_frames
+from trt_skin.sources.item import Item
+
+with needs_extra("dicom"):
+    import highdicom
+    from pydicom import Dataset
+    from pydicom.sr.codedict import codes
+    from pydicom.uid import generate_uid
+
+_VERSION = trt_skin.__version__
+# The standard wants these present but lets them be empty, and devices often leave them out.
+_MAY_BE_EMPTY = (
+    *("PatientID", "PatientName", "PatientBirthDate", "PatientSex"),
+    *("StudyID", "StudyDate", "StudyTime", "AccessionNumber", "ReferringPhysicianName"),
+)
+_IDENTITY = ("SOPClassUID", "SOPInstanceUID", "StudyInstanceUID", "SeriesInstanceUID")
+
+
+def encode_segmentation(item: Item, result: Result, bundle: Bundle) -> bytes | None:
+    """None for an input that is not DICOM. The file names the patient, as the standard requires."""
+    if item.kind == "image":  # it may be DICOM under another extension
+        item = dicom_frames(item)[0]
+    image = getattr(item.content, "owner", None)
+    if image is None or result.mask is None:
+        return None
+    with image.lock:
+        source = copy.deepcopy(image.dataset)  # the pixels are bytes, and so are shared
+    if missing := [name for name in _IDENTITY if not source.get(name)]:
+        raise ImageError(f"no DICOM SEG, since the image has no {missing[0]}: export it again")
+    try:
+        segmentation = _segmentation(_as_one_photograph(source), result, bundle, item.frame)
+    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        # highdicom's message may quote the patient's details.
+        raise ImageError(
+            f"no DICOM SEG, since the image's tags break the standard ({type(error).__name__}): "
+            "check it with a DICOM validator"
+        ) from error
+    file = io.BytesIO()
+    segmentation.save_as(file)
+    return file.getvalue()
+
+
+def _as_one_photograph(source: Any) -> Any:
+    """A photograph has no place in the patient's coordinates, and each frame gets its own file."""
+    for name in ("FrameOfReferenceUID", "NumberOfFrames", "PixelSpacing"):
+        source.pop(name, None)
+    for name in _MAY_BE_EMPTY:
+        source.setdefault(name, None)
+    return source
+
+
+def _segmentation(source: Any, result: Result, bundle: Bundle, frame: int | None) -> Any:
+    def uid(role: str) -> highdicom.UID:
+        """The same in a resumed run, and different for another model."""
+        seed = [source.SOPInstanceUID, str(frame), bundle.digest, role]
+        return highdicom.UID(generate_uid(entropy_srcs=seed))
+
+    lesion = highdicom.seg.SegmentDescription(
+        segment_number=1,
+        segment_label="Skin lesion",
+        segmented_property_category=codes.SCT.MorphologicallyAbnormalStructure,
+        segmented_property_type=codes.SCT.Lesion,
+        algorithm_type=highdicom.seg.SegmentAlgorithmTypeValues.AUTOMATIC,
+        algorithm_identification=highdicom.AlgorithmIdentificationSequence(
+            "trt-skin", codes.cid7162.ArtificialIntelligence, _VERSION
+        ),
+    )
+    assert result.mask is not None
+    segmentation = highdicom.seg.Segmentation(
+        source_images=[source],
+        pixel_array=result.mask[None],
+        segmentation_type=highdicom.seg.SegmentationTypeValues.BINARY,
+        segment_descriptions=[lesion],
+        series_instance_uid=uid("series"),
+        series_number=900,
+        sop_instance_uid=uid("instance"),
+        instance_number=1 + (frame or 0),
+        manufacturer="trt-skin",
+        manufacturer_model_name="trt-skin",
+        software_versions=_VERSION,
+        device_serial_number=bundle.digest[:16],
+        omit_empty_frames=False,
+    )
+    if frame is not None:
+        derivation = segmentation.PerFrameFunctionalGroupsSequence[0].DerivationImageSequence[0]
+        derivation.SourceImageSequence[0].ReferencedFrameNumber = frame + 1
+    if result.spacing:  # added by hand, since highdicom would want a slice thickness too
+        measures = Dataset()
+        measures.PixelSpacing = [f"{side:.10g}" for side in reversed(result.spacing)]
+        segmentation.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence = [measures]
+    return segmentation

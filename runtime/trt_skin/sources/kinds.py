@@ -1,0 +1,54 @@
+"""Which files are inputs, and of what kind."""
+
+import os
+import stat
+from collections.abc import Callable
+
+from trt_skin.decode.formats import HEAD_SIZE, format_of
+from trt_skin.sources.item import Kind
+
+ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
+LISTS = (".csv", ".tsv", ".txt")
+
+_ENDINGS: dict[Kind, str] = {
+    "image": "jpg jpeg jpe jfif mpo png tif tiff bmp webp avif heic heif gif jp2 ppm pgm",
+    "dicom": "dcm dicom",
+    "video": "mp4 m4v mov avi mkv webm mpg mpeg wmv mts 3gp",
+}
+_KINDS = {ending: kind for kind, endings in _ENDINGS.items() for ending in endings.split()}
+_LITTER = {"thumbs.db", "desktop.ini", ".ds_store", "__macosx", "@eadir", "dicomdir"}
+# Downloads in progress, and the superpixel maps that lie among ISIC's images.
+_NOT_PHOTOS = (".part", ".partial", ".crdownload", ".filepart", ".tmp", "_superpixels.png")
+
+
+def is_litter(name: str) -> bool:
+    """What operating systems leave beside files. Passed over even when a shell's `*` names it."""
+    return name.startswith("._") or name.lower() in _LITTER
+
+
+def is_passed_over(name: str) -> bool:
+    """Whether a file or folder is left alone when it is found, and not named."""
+    lower = name.lower()
+    return name.startswith(".") or lower in _LITTER or lower.endswith(_NOT_PHOTOS)
+
+
+def kind_of(name: str, head: Callable[[], bytes]) -> Kind | None:
+    """By the name's extension, or else by the first bytes. None for what is not an input."""
+    _, dot, ending = name.rpartition(".")
+    if dot and (kind := _KINDS.get(ending.lower())):
+        return kind
+    found = format_of(head())
+    return None if found is None else "dicom" if found == "DICOM" else "image"
+
+
+def kind_of_file(path: str) -> Kind | None:
+    def head() -> bytes:
+        if not stat.S_ISREG(os.stat(path).st_mode):
+            return b""  # a pipe can be read only once
+        with open(path, "rb") as file:
+            return file.read(HEAD_SIZE)
+
+    try:
+        return kind_of(path, head)
+    except (OSError, ValueError):
+        return "image"  # so that it gets a row with the cause

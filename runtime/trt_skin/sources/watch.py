@@ -1,0 +1,71 @@
+"""Following folders, and reading each file once it is complete."""
+
+import os
+import threading
+import time
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+from trt_skin.decode import read_frame
+from trt_skin.errors import ImageError
+from trt_skin.sources.folders import walk
+from trt_skin.sources.frames import dicom_frames
+from trt_skin.sources.item import Item
+
+POLL = 0.2  # seconds between looks
+SETTLED = 1.0  # a file is tried once it has not changed for so long
+GIVEN_UP = 15.0  # and, if it does not decode or is a video, taken as it is after so long
+
+
+@dataclass(slots=True)
+class _Sighting:
+    version: str
+    since: float
+    tried: bool = False
+    taken: bool = False
+
+
+def follow(folders: Sequence[str], stop: threading.Event) -> Iterator[Item]:
+    """Yield what is there and what arrives. A file that is written again is a new input.
+
+    It polls, because network shares, where dermatoscopes often save, send no notices.
+    """
+    known: dict[str, _Sighting] = {}
+    while not stop.is_set():
+        began = time.monotonic()
+        found = [item for folder in folders for item in walk(folder, Counter())]
+        pause = max(POLL, 10 * (time.monotonic() - began))
+        known = {item.source: known[item.source] for item in found if item.source in known}
+        for item in found:
+            version = _version(item.source)
+            sighting = known.get(item.source)
+            if sighting is None or sighting.version != version:
+                known[item.source] = _Sighting(version, time.monotonic())
+            elif not sighting.taken and not stop.is_set() and _is_ready(item, sighting):
+                sighting.taken = True
+                yield replace(item, version=version)
+        stop.wait(pause)
+
+
+def _version(path: str) -> str:
+    try:
+        status = os.stat(path)
+    except OSError:
+        return "absent"
+    return f"{status.st_size} {status.st_mtime_ns}"
+
+
+def _is_ready(item: Item, sighting: _Sighting) -> bool:
+    """A writer can stall, so being quiet is not enough: the file must also decode."""
+    quiet = time.monotonic() - sighting.since
+    if quiet >= GIVEN_UP:
+        return True
+    if quiet < SETTLED or sighting.tried or item.kind == "video":
+        return False
+    sighting.tried = True
+    try:
+        read_frame(dicom_frames(item)[-1].load(), 8)
+    except ImageError:
+        return False
+    return _version(item.source) == sighting.version
