@@ -79,10 +79,13 @@ def _register(kind: str) -> None:
 
 
 def _jpeg_scale(width: int, height: int, size: int | None) -> int:
-    """How many times smaller the inverse DCT can make the image, and still fill the frame."""
+    """How many times smaller the inverse DCT may make the image.
+
+    It leaves twice the frame's size. With less, resampling blurs the frame enough to change labels.
+    """
     if size is None:
         return 1
-    return next((scale for scale in (8, 4, 2) if min(width, height) >= size * scale), 1)
+    return next((scale for scale in (8, 4, 2) if min(width, height) >= 2 * size * scale), 1)
 
 
 def _decode_jpeg(file: IO[bytes], width: int, height: int) -> Pixels | None:

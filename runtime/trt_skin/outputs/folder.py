@@ -1,6 +1,5 @@
 """An output folder: which inputs are still to do, and where each result goes."""
 
-import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,12 +13,9 @@ from trt_skin.outputs.film import write_films
 from trt_skin.outputs.image_files import ImageFiles
 from trt_skin.outputs.journal import InOrder, Journal, lock, read_records
 from trt_skin.outputs.naming import Naming
-from trt_skin.outputs.rows import printable
 from trt_skin.outputs.settings import Settings
 from trt_skin.result import Result
 from trt_skin.sources import Item, Listing
-
-log = logging.getLogger(__name__)
 
 
 class OutputFolder:
@@ -66,11 +62,8 @@ class OutputFolder:
 
     def add(self, work: Work) -> Result:
         """Write one image's files, and then its record. Safe from any thread."""
-        record = self._files.write(work)
-        self._journal.append(record)
+        self._journal.append(self._files.write(work))
         self.added += 1
-        if "warning" in record:
-            log.warning("%s", printable(record["warning"]))
         return work.result
 
     def publish(self) -> int:
