@@ -14,7 +14,7 @@ from trt_skin_training.data import augment
 from trt_skin_training.data.dataset import Dataset, class_names, select
 from trt_skin_training.data.frames import Frames
 from trt_skin_training.devices import as_batch
-from trt_skin_training.loop import Task, balanced
+from trt_skin_training.loop import Task, balanced, growing_size
 from trt_skin_training.networks.backbone import Backbone
 from trt_skin_training.networks.crop import Box, Crop, Sampling
 
@@ -50,9 +50,7 @@ class ClassifierTask(Task):
         }
 
     def batch(self, indices: NDArray[np.int64], rng: Generator, done: float) -> list[Tensor]:
-        # Early epochs learn as much from smaller crops, in half the time.
-        share = 2 / 3 if done < 0.35 else 5 / 6 if done < 0.7 else 1
-        size = round(self.config.crop_size * share)
+        size = growing_size(self.config.crop_size, done)
         crops = [self._augmented(index, size, rng) for index in indices]
         return [as_batch(crops), torch.from_numpy(self.train_labels[indices])]
 

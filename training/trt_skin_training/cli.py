@@ -74,7 +74,7 @@ def parse_widths(text: str) -> tuple[int, ...]:
 
 
 @train.command(context_settings={"show_default": True})
-@run_options(epochs=30, batch_size=16, rate=2e-3)
+@run_options(epochs=44, batch_size=16, rate=1.5e-3)
 @click.option(
     "--preset",
     type=click.Choice(list(SEGMENTER_PRESETS)),
@@ -84,6 +84,7 @@ def parse_widths(text: str) -> tuple[int, ...]:
 @click.option("--widths", type=parse_widths, metavar="N,N,...", help="Channels, finest first.")
 @click.option("--encoder", help="A timm network to use as the encoder.")
 @click.option("--first-stride", type=POSITIVE, help="The encoder's stride at the finest level.")
+@click.option("--subpixels", type=POSITIVE, help="Logits along each axis of a finest pixel.")
 @click.option("--scfc/--no-scfc", default=None, help="SCFCConv, or a plain convolution.")
 @click.option("--fsf/--no-fsf", default=None, help="FSFConv, or plain skip connections.")
 @click.option("--farm/--no-farm", default=None, help="FARM at the deepest level.")
@@ -95,7 +96,7 @@ def segmenter(**options: Any) -> None:
     Example:
       trt-skin train segmenter isic2017/manifest.csv -o runs/segmenter --epochs 12
     """
-    sizes = ("frame_size", "size", "widths", "encoder", "first_stride")
+    sizes = ("frame_size", "size", "widths", "encoder", "first_stride", "subpixels")
     shape = given(options, "preset", *sizes, "scfc", "fsf", "farm", "aggregation")
     config = replace(SEGMENTER_PRESETS[shape.pop("preset", "shipped")], **shape)
     with needs_extra("train"):

@@ -14,7 +14,8 @@ class SegmenterConfig:
     size: int = 256  # the frame is average-pooled down to this
     widths: tuple[int, ...] = (4, 8, 16, 32, 64)  # a level each, finest first
     encoder: str | None = None  # a timm network in place of the paper's encoder
-    first_stride: int = 1  # how much coarser than the input the finest level, and the mask, is
+    first_stride: int = 1  # how much coarser than the input the finest level is
+    subpixels: int = 1  # each pixel of the finest level gives this many logits along each axis
     scfc: bool = True
     fsf: bool = True
     farm: bool = True
@@ -40,16 +41,17 @@ class SegmenterConfig:
 
     @property
     def mask_size(self) -> int:
-        return self.size // self.first_stride
+        return self.size // self.first_stride * self.subpixels
 
 
 SEGMENTER_PRESETS = {
     "shipped": SegmenterConfig(
         frame_size=224,
         size=224,
-        widths=(16, 32, 32, 64),
+        widths=(32, 64, 64),
         encoder="mobilenetv4_conv_small.e2400_r224_in1k",
-        first_stride=4,
+        first_stride=8,
+        subpixels=2,
     ),
     "paper": SegmenterConfig(),
 }

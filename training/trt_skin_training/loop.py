@@ -37,7 +37,7 @@ class Task(ABC):
 
     @abstractmethod
     def batch(self, indices: NDArray[np.int64], rng: Generator, done: float) -> list[Tensor]:
-        """Augmented inputs and targets, when the share `done` of the epochs is over."""
+        """Augmented inputs and targets, for the epoch that ends the share `done` of them."""
 
     @abstractmethod
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor: ...
@@ -58,6 +58,12 @@ def draw_epoch(weights: NDArray[np.float64], count: int, rng: Generator) -> NDAr
     """`count` shuffled indices, each within one of its expected number of times."""
     points = (np.arange(count) + rng.random()) / count
     return rng.permutation(np.searchsorted(weights.cumsum()[:-1], points))
+
+
+def growing_size(size: int, done: float, step: int = 1) -> int:
+    """The input's side, a multiple of `step`: early epochs learn as much from smaller images."""
+    share = 2 / 3 if done < 0.35 else 5 / 6 if done < 0.7 else 1
+    return max(2, round(size * share / step)) * step
 
 
 def one_cycle(done: float) -> float:
@@ -125,7 +131,7 @@ class Trainer:
         title = f"Epoch {epoch + 1}/{self.schedule.epochs}"
         batches = tqdm(order.reshape(self.steps, -1), title, leave=False, disable=None)
         for step, indices in enumerate(batches, start=epoch * self.steps):
-            batch = self.task.batch(indices, rng, epoch / self.schedule.epochs)
+            batch = self.task.batch(indices, rng, (epoch + 1) / self.schedule.epochs)
             total += self._step(step, *(tensor.to(self.device) for tensor in batch))
         if not total.isfinite():
             raise TrtSkinError("the loss is no longer finite: lower --learning-rate")

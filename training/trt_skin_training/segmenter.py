@@ -14,7 +14,7 @@ from trt_skin_training.data.dataset import Dataset, select
 from trt_skin_training.data.frames import Frames
 from trt_skin_training.devices import as_batch
 from trt_skin_training.evaluation.overlap import iou
-from trt_skin_training.loop import Task, balanced
+from trt_skin_training.loop import Task, balanced, growing_size
 from trt_skin_training.networks.afcf import AFCFNet
 
 
@@ -34,6 +34,7 @@ class SegmenterTask(Task):
 
     def __init__(self, model: AFCFNet, datasets: list[Dataset]) -> None:
         self.model, self.size = model, model.config.frame_size
+        self.step = model.config.strides[-1] * self.size // model.config.size
         self.train = Frames(select(datasets, "train", "mask"), self.size)
         self.val = Frames(select(datasets, "val", "mask"), self.size)
         self.weights = balanced([sample.dataset for sample in self.train.samples], 1.0)
@@ -44,21 +45,24 @@ class SegmenterTask(Task):
         }
 
     def batch(self, indices: NDArray[np.int64], rng: Generator, done: float) -> list[Tensor]:
-        images, masks = zip(*(self._augmented(index, rng) for index in indices), strict=True)
+        size = growing_size(self.size, done, self.step)
+        images, masks = zip(*(self._augmented(i, size, rng) for i in indices), strict=True)
         return [as_batch(list(images)), torch.from_numpy(np.array(masks)) / 255]
 
-    def _augmented(self, index: int, rng: Generator) -> tuple[NDArray, NDArray]:
+    def _augmented(self, index: int, size: int, rng: Generator) -> tuple[NDArray, NDArray]:
+        if rng.random() < 0.01:
+            return augment.blank(rng, size), np.zeros((size, size), np.uint8)
         zoom = rng.uniform(1.3, 2.0) if rng.random() < 0.15 else rng.uniform(0.85, 1.3)
-        view = augment.random_view(rng, augment.WHOLE_FRAME, zoom, self.size, self.size)
-        image = augment.warp(self.train.images[index], view, self.size)
+        view = augment.random_view(rng, augment.WHOLE_FRAME, zoom, self.size, size)
+        image = augment.warp(self.train.images[index], view, size)
         image = augment.recolour(rng, image, rng.uniform(0.3, 1.3))
         if rng.random() < 0.25:
             image = augment.vignette(rng, image)
-        return augment.degrade(rng, image), augment.warp(self.train.masks[index], view, self.size)
+        return augment.degrade(rng, image), augment.warp(self.train.masks[index], view, size)
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
         # Twice the logits' resolution is enough to place an edge between two of them.
-        size = min(2 * outputs.shape[1], self.size)
+        size = min(2 * outputs.shape[1], targets.shape[1])
         return bce_dice(enlarge_logits(outputs, size), F.adaptive_avg_pool2d(targets, size))
 
     def validate(self, model: nn.Module, device: torch.device) -> dict[str, float]:

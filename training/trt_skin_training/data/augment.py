@@ -53,6 +53,12 @@ def vignette(rng: Generator, image: NDArray) -> NDArray:
     return cv2.multiply(image, cv2.merge([light] * 3), dtype=cv2.CV_8U)
 
 
+def blank(rng: Generator, size: int) -> NDArray:
+    """One colour under faint or heavy noise: a frame with no lesion."""
+    spread = 80 * rng.random() ** 3
+    return rng.normal(rng.uniform(0, 255, 3), spread, (size, size, 3)).clip(0, 255).astype(np.uint8)
+
+
 def degrade(rng: Generator, image: NDArray) -> NDArray:
     """Sometimes blur or sharpen, and sometimes save as a JPEG."""
     if rng.random() < 0.3:

@@ -33,10 +33,7 @@ def read_challenge(folder: Path) -> list[Sample]:
     images, masks = _pictures(files)
     if not images:
         raise TrtSkinError(f"{folder} holds no images and no manifest.csv: unpack the data there")
-    facts: dict[str, dict[str, str]] = defaultdict(dict)
-    for path in files:
-        for name, cells in _facts(path):
-            facts[name] |= {key: value for key, value in cells.items() if value}
+    facts = _all_facts(files)
     samples = [
         Sample(
             image=image,
@@ -51,6 +48,20 @@ def read_challenge(folder: Path) -> list[Sample]:
     # The official validation and test sets stand; whichever is absent comes out of training.
     absent = tuple(s for s in ("val", "test") if all(sample.split != s for sample in samples))
     return hold_out([replace(s, split="") if s.split == "train" else s for s in samples], absent)
+
+
+def with_side_tables(samples: list[Sample], folder: Path) -> list[Sample]:
+    """Add the columns that tables in `folder`, such as HAM10000's metadata, give each image."""
+    facts = _all_facts(sorted(folder.glob("[!.]*")))
+    return [replace(s, columns=facts[s.image.stem] | s.columns) for s in samples]
+
+
+def _all_facts(files: list[Path]) -> dict[str, dict[str, str]]:
+    facts: dict[str, dict[str, str]] = defaultdict(dict)
+    for path in files:
+        for name, cells in _facts(path):
+            facts[name] |= {key: value for key, value in cells.items() if value}
+    return facts
 
 
 def _pictures(files: list[Path]) -> tuple[dict[str, Path], dict[str, Path]]:

@@ -81,7 +81,7 @@ class AFCFNet(nn.Module):
         self.farm = FARM(widths[-1]) if config.farm else nn.Identity()
         self.decoder = nn.ModuleList(DecoderLevel(a, b, config) for a, b in pairwise(widths[::-1]))
         self.aggregation = Aggregation(widths[0], widths[-2:0:-1]) if config.aggregation else None
-        self.out = nn.Conv2d(widths[0], 1, 1)
+        self.out = nn.Conv2d(widths[0], config.subpixels**2, 1)
 
     def forward(self, x: Tensor) -> Tensor:
         if self.config.size < self.config.frame_size:
@@ -94,4 +94,4 @@ class AFCFNet(nn.Module):
             decoded.append(x)
         if self.aggregation is not None:
             x = self.aggregation(x, decoded[:-1])
-        return self.out(x).squeeze(1)
+        return F.pixel_shuffle(self.out(x), self.config.subpixels).squeeze(1)

@@ -1,0 +1,38 @@
+"""`trt-skin evaluate`."""
+
+from pathlib import Path
+from typing import Any
+
+import click
+
+from trt_skin.backends import NAMES, PRECISIONS
+from trt_skin.errors import needs_extra
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("data", type=click.Path(exists=True, path_type=Path))
+@click.option("--split", type=click.Choice(["train", "val", "test", "all"]), default="test")
+@click.option(
+    "-o",
+    "--output",
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Write evaluation.json, evaluation.csv and evaluation.html here.",
+)
+@click.option("--overwrite", is_flag=True, help="Replace an evaluation that is in DIR.")
+@click.option("--by", metavar="COLUMN", multiple=True, help="Break the figures down; repeatable.")
+@click.option("--model", metavar="BUNDLE", help="A bundle's folder.  [default: the shipped model]")
+@click.option("--against", metavar="BUNDLE", help="Compare with this bundle, or with 'shipped'.")
+@click.option("--backend", type=click.Choice(NAMES), default="auto")
+@click.option("--device", metavar="cpu|cuda:N")
+@click.option("--precision", type=click.Choice(PRECISIONS))
+def evaluate(**options: Any) -> None:
+    """Score a bundle, as `infer` runs it, on DATA: a manifest or a public set's own folder.
+
+    \b
+    Example:
+      trt-skin evaluate ham10000/manifest.csv --by sex -o scores
+    """
+    with needs_extra("evaluate"):
+        from trt_skin_training.evaluation import run
+    run.evaluate(**options)
