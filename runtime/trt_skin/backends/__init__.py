@@ -66,7 +66,7 @@ def open_backend(
         name = "tensorrt"
     if device_decode and name not in ("auto", "tensorrt", "torch"):
         raise BackendError(f"{name} cannot decode on a GPU: use the tensorrt or torch back end")
-    devices = _checked_devices(devices)
+    devices = checked_devices(devices)
     options = Options(None, precision, None if engine is None else Path(engine), device_decode)
     if name != "auto":
         return _open(bundle, name, devices, options)
@@ -121,7 +121,8 @@ def _first_device(choice: Choice) -> str:
     return "cuda:0" if choice.device == "cuda" else "cpu"
 
 
-def _checked_devices(devices: Sequence[str]) -> list[str]:
+def checked_devices(devices: Sequence[str]) -> list[str]:
+    """The devices as `cpu` or `cuda:N`, each of which is present."""
     checked = []
     for device in [devices] if isinstance(devices, str) else devices:
         if not (match := re.fullmatch(r"cpu|cuda(?::([0-9]+))?", device)):

@@ -82,7 +82,10 @@ class Backend(ABC):
         )
 
     def decode_jpeg(self, data: bytes) -> tuple[Any, int, int] | None:
-        """A frame for `run`, the width and the height; or `None` to use the CPU decoder."""
+        """A frame for `run`, the width and the height; or `None` to use the CPU decoder.
+
+        `data` comes from `plain_jpeg`, so it is whole, upright and needs no colour conversion.
+        """
         return None
 
     def close(self) -> None:  # noqa: B027

@@ -1,0 +1,117 @@
+"""The `trt-skin build` command."""
+
+import re
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import click
+
+from trt_skin.errors import BackendError, needs_extra
+
+if TYPE_CHECKING:
+    from trt_skin.gpu.engine_file import EngineInfo
+    from trt_skin_export.engine.build import Target
+
+
+@click.command(epilog="Example: trt-skin build --arch sm86 --arch sm89 -o engines")
+@click.option(
+    "--model",
+    type=click.Path(path_type=Path),
+    help="A bundle's folder.  [default: the shipped one]",
+)
+@click.option(
+    "-o",
+    "--output",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="The folder to write to.  [default: the cache that infer uses]",
+)
+@click.option(
+    "--arch",
+    "architectures",
+    multiple=True,
+    metavar="smNN",
+    help="Build with TensorRT for RTX for this architecture, with no GPU; may be repeated.  "
+    "[default: this machine's GPU, or else Ampere and later]",
+)
+@click.option("--device", metavar="cuda:N", help="The GPU to build for.  [default: cuda:0]")
+@click.option(
+    "--precision", type=click.Choice(["fp16", "fp32", "int8"]), default="fp16", show_default=True
+)
+@click.option(
+    "--farm",
+    type=click.Choice(["auto", "fused", "layers"]),
+    default="auto",
+    show_default=True,
+    help="How FARM's attention runs. With TensorRT 11, auto times both and keeps the faster.",
+)
+def build(
+    model: Path | None,
+    output: Path | None,
+    architectures: tuple[str, ...],
+    device: str | None,
+    precision: str,
+    farm: str,
+) -> None:
+    """Build a TensorRT engine, and print its path."""
+    from trt_skin.bundle import Bundle
+
+    with needs_extra("rtx"):
+        from trt_skin_export.engine.build import build_engine, cache_path
+
+    bundle = Bundle.open(model)
+    wanted = _target([re.sub(r"^(sm)?_?|\.", "", each.lower()) for each in architectures], device)
+    if output is None:
+        _require_cache_is_used(wanted)
+    for target in wanted.for_cache() if output is None else [wanted]:
+        name = f"model-{precision}-{'-'.join(target.architectures)}.engine"
+        path = cache_path(bundle, precision, target) if output is None else output / name
+        path.parent.mkdir(parents=True, exist_ok=True)  # fail now, not after the build
+        aim = target.gpu.name if target.gpu else ", ".join(target.architectures)
+        click.echo(f"Building the {precision} engine for {aim} with {target.library}", err=True)
+        engine = build_engine(bundle, precision, target, path, farm)
+        engine.write()
+        _report(engine.info)
+        click.echo(path)
+
+
+def _target(numbers: list[str], device: str | None) -> "Target":
+    from trt_skin.backends import checked_devices
+    from trt_skin.gpu import presence
+    from trt_skin.gpu.device import Gpu
+    from trt_skin.gpu.library import RTX, load_library
+    from trt_skin_export.engine.build import AMPERE_AND_LATER, Target
+
+    architectures = [f"sm{number}" for number in numbers]
+    if device is not None and (architectures or not device.startswith("cuda")):
+        raise BackendError("--device takes cuda:N, and does not go with --arch: give one of them")
+    if device is not None or presence.gpu_count():
+        gpu = Gpu.at(int(checked_devices([device or "cuda:0"])[0].partition(":")[2]))
+        if not architectures or (
+            architectures == [gpu.architecture] and not presence.installed(RTX)
+        ):
+            return Target.of(gpu)
+    if not presence.installed(RTX):
+        raise BackendError(
+            "only TensorRT for RTX builds for a GPU that is not in this machine: "
+            "add the 'rtx' extra (in a checkout, pip install '.[rtx]')"
+        )
+    return Target.rtx(load_library(RTX), architectures or AMPERE_AND_LATER)
+
+
+def _require_cache_is_used(target: "Target") -> None:
+    from trt_skin.gpu import presence
+    from trt_skin.gpu.library import STANDARD
+
+    if target.library.is_rtx and presence.installed(STANDARD):
+        raise BackendError(
+            "infer prefers TensorRT 11, so it would not look for this engine in the cache: "
+            "give -o DIR, then infer --engine"
+        )
+
+
+def _report(info: "EngineInfo") -> None:
+    names = {"layers": "standard layers", "fused": "the fused kernel"}
+    for kind, times in info.milliseconds.items():
+        each = ", ".join(f"{time:.3f} ms at batch {size}" for size, time in times.items())
+        click.echo(f"With FARM as {names[kind]}: {each}", err=True)
+    click.echo(f"The engine runs FARM as {names['fused' if info.plugin else 'layers']}", err=True)

@@ -1,0 +1,70 @@
+"""The fp16 graph: the networks and the crop in fp16; the box, the head and the outputs in fp32."""
+
+import numpy as np
+import onnx
+from onnx import TensorProto, helper
+
+from trt_skin.errors import BackendError
+from trt_skin_export.engine.editing import constants, replace_all, set_constant
+
+HALF_SCOPES = ("input/", "segmenter/", "crop/", "backbone/")
+
+FLOAT, HALF = TensorProto.FLOAT, TensorProto.FLOAT16
+_FP32_ONLY = ("Range", "Constant", "ConstantOfShape")  # their readers cast what they give
+_FP32_INPUTS = {("Resize", 1), ("Resize", 2)}  # the region and the scales
+
+
+def to_half(model: onnx.ModelProto) -> None:
+    """Retype the nodes in `HALF_SCOPES`, with a Cast wherever a tensor meets the other type."""
+    graph = model.graph
+    weights = constants(graph)
+    types = dict.fromkeys(_float_tensors(model), FLOAT)
+    outputs = {output.name for output in graph.output}
+    nodes: list[onnx.NodeProto] = []
+    copies: set[str] = set()
+
+    def as_type(name: str, wanted: int, scope: str) -> str:
+        if types.get(name, wanted) == wanted:
+            return name
+        copy = f"{name}.{'fp16' if wanted == HALF else 'fp32'}"
+        if copy not in copies:
+            copies.add(copy)
+            if name in weights:
+                set_constant(graph, copy, _halved(name, weights[name]))
+            else:
+                nodes.append(helper.make_node("Cast", [name], [copy], f"{scope}/{copy}", to=wanted))
+        return copy
+
+    for node in graph.node:
+        half = node.name.startswith(HALF_SCOPES) and node.op_type not in _FP32_ONLY
+        scope = node.name.partition("/")[0]
+        for index, name in enumerate(node.input):
+            if node.op_type not in ("Cast", "Shape"):  # these two read any type
+                keep = not half or (node.op_type, index) in _FP32_INPUTS
+                node.input[index] = as_type(name, FLOAT if keep else HALF, scope)
+        nodes.append(node)
+        for index, name in enumerate(node.output):
+            if not half or name not in types:
+                continue
+            if node.op_type == "Cast":
+                next(each for each in node.attribute if each.name == "to").i = HALF
+            if name in outputs:
+                node.output[index] = inner = f"{name}.fp16"
+                copies.add(inner)
+                nodes.append(helper.make_node("Cast", [inner], [name], f"{scope}/{name}", to=FLOAT))
+            else:
+                types[name] = HALF
+    replace_all(graph.node, nodes)
+
+
+def _float_tensors(model: onnx.ModelProto) -> list[str]:
+    graph = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph
+    values = [*graph.input, *graph.value_info, *graph.output]
+    names = [value.name for value in values if value.type.tensor_type.elem_type == FLOAT]
+    return names + [tensor.name for tensor in graph.initializer if tensor.data_type == FLOAT]
+
+
+def _halved(name: str, value: np.ndarray) -> np.ndarray:
+    if np.abs(value[np.isfinite(value)]).max(initial=0) > np.finfo(np.float16).max:
+        raise BackendError(f"the constant {name} is too large for fp16: use precision fp32")
+    return value.astype(np.float16)

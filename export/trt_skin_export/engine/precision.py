@@ -1,0 +1,44 @@
+"""From a bundle's stored graph to the graph of one precision.
+
+TensorRT has no precision flags: it follows the types and the Q/DQ nodes of the graph.
+"""
+
+from trt_skin.bundle import Bundle
+from trt_skin.errors import BackendError, needs_extra
+
+with needs_extra("rtx"):
+    import onnx
+
+from trt_skin_export.engine.editing import constants, prune, set_constant
+from trt_skin_export.engine.half import to_half
+from trt_skin_export.engine.quantise import to_int8
+
+PRECISIONS = ("fp16", "fp32", "int8")
+
+
+def derive_graph(bundle: Bundle, precision: str) -> bytes:
+    """The serialised ONNX model. Its input and outputs are the same at every precision."""
+    if precision not in PRECISIONS:
+        raise BackendError(f"there is no {precision} graph: choose from {', '.join(PRECISIONS)}")
+    model = onnx.load(bundle.graph_path)
+    _widen_weights(model.graph)
+    if precision == "fp16":
+        to_half(model)
+    elif precision == "int8":
+        if not bundle.metadata.int8_ranges:
+            raise BackendError(f"{bundle.folder} has no int8 ranges: use fp16, or export it again")
+        to_int8(model.graph, bundle.metadata.int8_ranges)
+    prune(model.graph)
+    return model.SerializeToString()
+
+
+def _widen_weights(graph: onnx.GraphProto) -> None:
+    """Replace each stored fp16 weight and its Cast by an fp32 weight."""
+    stored = constants(graph)
+    for node in list(graph.node):
+        if node.op_type == "Cast" and node.input[0] in stored:
+            dtype = onnx.helper.tensor_dtype_to_np_dtype(
+                onnx.helper.get_node_attr_value(node, "to")
+            )
+            set_constant(graph, node.output[0], stored[node.input[0]].astype(dtype))
+            graph.node.remove(node)

@@ -1,0 +1,53 @@
+"""The `tensorrt` back end: an engine of TensorRT 11 or of TensorRT for RTX."""
+
+import logging
+from contextlib import suppress
+
+from trt_skin.backends.base import Options
+from trt_skin.bundle import Bundle
+from trt_skin.errors import BackendError
+from trt_skin.files import write_atomically
+from trt_skin.gpu.backend import GpuBackend
+from trt_skin.gpu.device import Device
+from trt_skin.gpu.engine import Engine, local_state
+from trt_skin.gpu.engine_file import EngineError, EngineFile
+from trt_skin.gpu.executor import Executor
+from trt_skin.gpu.verify import verify
+from trt_skin.plugins import load_plugin
+
+log = logging.getLogger(__name__)
+
+
+class TensorRtBackend(GpuBackend):
+    name = "tensorrt"
+
+    def _start(self, bundle: Bundle, options: Options, device: Device) -> Executor:
+        self.engine = engine = _load_engine(bundle, options, device)
+        info = engine.file.info
+        self.precision, self.fused_farm = info.precision, info.plugin
+        executor = Executor(device, bundle.metadata, engine.bind, info.batch_sizes)
+        engine.save_kernels()
+        if not (verified := local_state(engine.file, device, ".verified")).exists():
+            verify(executor, bundle, info.precision)
+            with suppress(OSError):  # with no cache to write to, every load is a first one
+                write_atomically(verified, b"")
+        return executor
+
+
+def _load_engine(bundle: Bundle, options: Options, device: Device) -> Engine:
+    if options.engine is not None:
+        file = EngineFile.read(options.engine)
+        if options.precision not in (None, file.info.precision):
+            raise BackendError(
+                f"{file.path} is {file.info.precision}, not {options.precision}: "
+                "leave the precision out, or build another engine"
+            )
+        return Engine(file, bundle, device)
+    cached_engine = load_plugin("services", "build_engine")
+    precision = options.precision or "fp16"
+    file = cached_engine(bundle, precision, device.gpu)
+    try:
+        return Engine(file, bundle, device)
+    except EngineError as error:
+        log.warning("the cached engine %s", error.cause)
+        return Engine(cached_engine(bundle, precision, device.gpu, rebuild=True), bundle, device)

@@ -1,0 +1,49 @@
+"""Lends each of a few streams, with its buffers, to one thread at a time."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from queue import SimpleQueue
+from typing import Generic, Protocol, TypeVar
+
+from trt_skin.errors import BackendError
+from trt_skin.gpu.device import CudaError, Device, Stream
+
+
+class Lane(Protocol):
+    stream: Stream
+
+
+L = TypeVar("L", bound=Lane)
+
+
+class Lanes(Generic[L]):
+    def __init__(self, device: Device, lanes: Sequence[L]) -> None:
+        self._device = device
+        self._count = len(lanes)
+        self._closed = False
+        self._free: SimpleQueue[L] = SimpleQueue()
+        for lane in lanes:
+            self._free.put(lane)
+
+    @contextmanager
+    def take(self) -> Iterator[L]:
+        """Wait for a free lane, and make its GPU current. Leave its stream idle, or raise."""
+        lane = self._free.get()
+        try:
+            if self._closed:
+                raise BackendError("the model has been closed: load it again")
+            with self._device.current():
+                try:
+                    yield lane
+                except BaseException:
+                    with suppress(CudaError):  # queued work must not outlive the loan
+                        lane.stream.wait()
+                    raise
+        finally:
+            self._free.put(lane)
+
+    def close(self) -> None:
+        """Wait for every lane to come back, and lend none again."""
+        self._closed = True
+        for lane in [self._free.get() for _ in range(self._count)]:
+            self._free.put(lane)
