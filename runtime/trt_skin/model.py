@@ -1,7 +1,6 @@
 """A loaded model: `predict` for one image and `stream` for many."""
 
 import os
-import threading
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
@@ -77,27 +76,37 @@ class Model:
         result with the status `error`. With `watch`, folders are followed until the caller stops.
         """
         listing = Listing(sources, watch=watch)
-        return self.process(
-            listing.items(), lambda work: work.result, bgr=bgr, live=listing.live, stop=listing.stop
-        )
+        return self.process(listing.items(), lambda work: work.result, listing, bgr=bgr)
 
     def process(
         self,
         items: Iterator[Item],
         finish: Callable[[Work], T],
+        listing: Listing | None = None,
         *,
         bgr: bool = False,
-        live: bool = False,
-        stop: threading.Event | None = None,
+        keep_images: bool = False,
     ) -> Generator[T, None, None]:
-        """The stream under `stream` and `infer`. `finish` runs on the stream's own threads."""
+        """The stream under `stream` and `infer`, over items that may come from a `listing`.
+
+        `finish` runs on the stream's own threads. It can load an item again only with
+        `keep_images`, since waiting video frames would otherwise fill the memory.
+        """
         self._check_open()
         backend = self.backend
-        stages = Stages(
-            partial(self._prepare, bgr=bgr), partial(self._run, run=backend.run), finish
-        )
+
+        def prepare(item: Item) -> Work:
+            work = self._prepare(item, bgr)
+            item.content = item.content if keep_images else None
+            return work
+
         pipeline = Pipeline(
-            items, stages, lanes=backend.lanes, batch_size=backend.batch_size, live=live, stop=stop
+            items,
+            Stages(prepare, partial(self._run, run=backend.run), finish),
+            lanes=backend.lanes,
+            batch_size=backend.batch_size,
+            pace=listing.pace if listing else "waiting",
+            stop=listing and listing.stop,
         )
         self._pipelines.add(pipeline)
         try:

@@ -98,7 +98,7 @@ def print_results(
     if as_table:
         sys.stdout.write(table.header())
     try:
-        with closing(model.process(items, line_of, live=listing.live, stop=listing.stop)) as lines:
+        with closing(model.process(items, line_of, listing)) as lines:
             for result, line in lines:
                 statuses[result.status] += 1
                 print(line, end="", flush=True)
@@ -132,9 +132,8 @@ def _fill(
 ) -> int:
     statuses: Counter[str] = Counter()
     began = time.monotonic()
-    results = model.process(
-        folder.pending(listing), folder.add, live=listing.live, stop=listing.stop
-    )
+    again = settings.overlays or settings.video or settings.dicom_seg
+    results = model.process(folder.pending(listing), folder.add, listing, keep_images=again)
     try:
         with _kept_current(folder, listing), closing(results):
             _follow(results, statuses, folder, listing, shard)

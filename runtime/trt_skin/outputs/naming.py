@@ -5,6 +5,8 @@ import os
 import posixpath
 import re
 import unicodedata
+from array import array
+from bisect import bisect_left
 from collections.abc import Iterable, Iterator
 from itertools import chain, count
 
@@ -24,8 +26,8 @@ class Naming:
     def __init__(self, root: str) -> None:
         self._root = os.path.join(root, "")
         self._working_folder = os.getcwd()
-        self._taken: set[int] = set()
-        self._keys: set[int] = set()
+        self._taken = _Digests()
+        self._keys = _Digests()
         self._earlier: dict[int, str] = {}
 
     def remember(self, key: int, name: str) -> None:
@@ -37,9 +39,8 @@ class Naming:
         for index, item in enumerate(inputs, first):
             place, wish = self._locate(item)
             item.index, item.key = index, _digest(f"{place}\0{item.member}\0{item.version}")
-            while item.key in self._keys:  # the same file, listed again
+            while not self._keys.add(item.key):  # the same file, listed again
                 item.key += 1
-            self._keys.add(item.key)
             # A camera's frames are new each time, so they never go on under an old name.
             earlier = self._earlier.get(item.key) if item.kind != "camera" else None
             item.name = earlier or self._new_name(wish, item)
@@ -64,10 +65,23 @@ class Naming:
         return next(filter(self._claim, choices))
 
     def _claim(self, name: str) -> bool:
-        folded = _digest(unicodedata.normalize("NFC", name).casefold())
-        free = folded not in self._taken
-        self._taken.add(folded)
-        return free
+        return self._taken.add(_digest(unicodedata.normalize("NFC", name).casefold()))
+
+
+class _Digests:
+    """A set at 8 bytes a member. Python's own takes over 100, and there is one for each input."""
+
+    def __init__(self) -> None:
+        self._buckets = [array("q") for _ in range(256)]
+
+    def add(self, digest: int) -> bool:
+        """Whether it was new."""
+        bucket = self._buckets[digest % 256]
+        place = bisect_left(bucket, digest)
+        new = place == len(bucket) or bucket[place] != digest
+        if new:
+            bucket.insert(place, digest)
+        return new
 
 
 def _safe(part: str) -> str:

@@ -10,6 +10,7 @@ import numpy as np
 from PIL import Image
 
 from trt_skin.errors import ImageError, TrtSkinError
+from trt_skin.pipeline import Pace
 from trt_skin.sources import folders, lists
 from trt_skin.sources.camera import is_camera
 from trt_skin.sources.frames import frames_of
@@ -29,6 +30,7 @@ class Listing:
         self.watch = watch
         single = _is_single(sources)
         self._sources: Iterable[Any] = [sources] if single else list(sources) if watch else sources
+        self._held = isinstance(self._sources, list | tuple | np.ndarray)
         # A generator is not looked at ahead of time.
         given = self._sources if isinstance(self._sources, list | tuple) else ()
         self._paths = [os.fspath(path) for path in given if isinstance(path, str | os.PathLike)]
@@ -44,6 +46,10 @@ class Listing:
     def endless(self) -> bool:
         """Whether inputs may go on arriving for as long as the run lasts."""
         return self.live or self.watch or STANDARD_INPUT in self._paths
+
+    @property
+    def pace(self) -> Pace:
+        return "live" if self.live else "ready" if self._held and not self.endless else "waiting"
 
     def check_sources(self) -> None:
         """Refuse a call that names nothing. One missing source among others gets an error row."""
@@ -77,12 +83,11 @@ class Listing:
         if self.watch:
             yield from follow(self._paths, self.stop)
             return
-        held = isinstance(self._sources, list | tuple | np.ndarray)
         for place, source in enumerate(self._sources):
             if isinstance(source, str | os.PathLike):
                 yield from self._named(os.fspath(source))
             else:
-                yield Item(describe(source, place), source if held else _snapshot(source))
+                yield Item(describe(source, place), source if self._held else _snapshot(source))
 
     def _named(self, source: str) -> Iterator[Item]:
         lower = source.lower()
