@@ -1,5 +1,6 @@
 """Frames made on the GPU, from arrays that are already there and from JPEG files."""
 
+import math
 import weakref
 from ctypes import c_int, c_longlong, c_void_p
 from pathlib import Path
@@ -18,7 +19,7 @@ from trt_skin.gpu.lanes import Lanes
 PTX = Path(__file__).with_name("shrink.ptx")
 
 _BLOCK = (32, 8)
-_AVERAGE_FROM = 1.5  # the ratio at which the CPU's `shrink` turns from bilinear to averaging
+_MOST_SAMPLES = 64  # beyond this, a thin strip of an image could keep the GPU busy for seconds
 _MOST_LANES = 8
 
 
@@ -75,12 +76,13 @@ class FrameMaker:
     def close(self) -> None:
         self._lanes.close()
 
-    def _averages(self, image: ForeignArray) -> bool:
-        return max(image.shape[:2]) / self._size >= _AVERAGE_FROM
+    def _samples(self, image: ForeignArray) -> int:
+        """How many bilinear samples across the CPU's `shrink` averages into one pixel."""
+        ratio = max(image.shape[:2]) / self._size
+        return 1 if ratio < 1.5 else 1 << max(1, math.ceil(math.log2(ratio / 2.4)))
 
     def _can_shrink(self, image: ForeignArray) -> bool:
-        """OpenCV has a method of its own for shrinking one side much while enlarging the other."""
-        return not self._averages(image) or min(image.shape[:2]) >= self._size
+        return self._samples(image) <= _MOST_SAMPLES
 
     def _shrink(self, image: ForeignArray, stream: Stream) -> tuple[AnyFrame, int, int]:
         height, width, _ = image.shape
@@ -91,7 +93,7 @@ class FrameMaker:
             c_int(height),
             c_int(width),
             *map(c_longlong, image.strides),
-            c_int(self._averages(image)),
+            c_int(self._samples(image)),
             c_void_p(frame.array.address),
             c_int(self._size),
         ]

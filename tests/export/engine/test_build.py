@@ -1,0 +1,55 @@
+"""Real builds, by TensorRT for RTX, which needs no GPU for them."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from tests.tiny import trt_skin
+from trt_skin.bundle import Bundle
+from trt_skin.gpu.engine_file import EngineFile
+
+pytest.importorskip("tensorrt_rtx")
+
+_WITHOUT_TORCH = """
+import sys
+sys.modules["torch"] = sys.modules["timm"] = None
+from trt_skin.cli import main
+main()
+"""
+
+
+def test_the_shipped_model_builds_for_three_generations_with_no_torch(tmp_path):
+    architectures = ["--arch", "sm120", "--arch", "8.6", "--arch", "sm_89"]
+    command = [sys.executable, "-c", _WITHOUT_TORCH, "build", *architectures, "-o", tmp_path]
+    result = subprocess.run(command, capture_output=True, text=True)
+    assert result.returncode == 0, result.stderr
+    assert result.stdout == f"{tmp_path / 'model-fp16-sm86-sm89-sm120.engine'}\n"
+    assert "FARM as standard layers" in result.stderr
+    engine, bundle = EngineFile.read(Path(result.stdout.strip())), Bundle.open()
+    assert (engine.info.bundle, engine.info.plugin) == (bundle.digest, False)
+    assert len(engine.plan) > bundle.graph_path.stat().st_size
+    assert len(list(tmp_path.iterdir())) == 2
+
+
+@pytest.mark.parametrize(("precision", "architecture"), [("fp32", "sm75"), ("int8", "sm86")])
+def test_the_other_precisions_build(tiny_bundle, tmp_path, precision, architecture):
+    options = ["--precision", precision, "--arch", architecture, "-o", tmp_path]
+    trt_skin("build", "--model", tiny_bundle.folder, *options)
+    info = EngineFile.read(tmp_path / f"model-{precision}-{architecture}.engine").info
+    assert (info.precision, info.architectures) == (precision, [architecture])
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        (["--arch", "sm90"], "not sm90"),
+        (["--arch", "sm86", "--device", "cuda:0"], "give one of them"),
+        (["--arch", "sm86", "--farm", "fused"], "needs TensorRT 11"),
+    ],
+)
+def test_a_wrong_call_is_one_line_and_writes_nothing(tiny_bundle, tmp_path, options, message):
+    output = trt_skin("build", "--model", tiny_bundle.folder, "-o", tmp_path, *options, status=2)
+    assert message in output.splitlines()[-1]
+    assert not list(tmp_path.iterdir())

@@ -1,0 +1,86 @@
+from dataclasses import replace
+
+import numpy as np
+import onnx
+import pytest
+from onnx import TensorProto, helper, numpy_helper
+
+from trt_skin.backends.base import INPUT, Outputs
+from trt_skin.backends.onnxruntime import cpu_session
+from trt_skin.errors import BackendError
+from trt_skin.gpu.verify import LIMITS, Gap
+from trt_skin.samples import draw
+from trt_skin_export.engine.half import to_half
+from trt_skin_export.engine.precision import PRECISIONS, derive_graph
+from trt_skin_kernels import OP_TYPE
+
+
+def run(graph, bundle):
+    size = bundle.metadata.frame_size
+    frames = np.stack([draw(seed, size, size)[0] for seed in range(3)])
+    return Outputs(*cpu_session(graph, 1).run(Outputs._fields, {INPUT: frames}))
+
+
+def typed(bundle, precision):
+    """The graph, and the element type of each of its tensors."""
+    model = onnx.load_from_string(derive_graph(bundle, precision))
+    onnx.checker.check_model(model, full_check=True)
+    graph = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph
+    values = [*graph.input, *graph.value_info, *graph.output]
+    types = {value.name: value.type.tensor_type.elem_type for value in values}
+    return graph, types | {tensor.name: tensor.data_type for tensor in graph.initializer}
+
+
+@pytest.mark.parametrize("precision", PRECISIONS)
+def test_each_precision_answers_as_the_stored_graph_does(tiny_bundle, precision):
+    found = run(derive_graph(tiny_bundle, precision), tiny_bundle)
+    gap = Gap.between(found, run(tiny_bundle.graph_path, tiny_bundle))
+    assert {each.dtype for each in found} == {np.dtype(np.float32)}
+    assert gap.mask <= LIMITS[precision].mask and gap.features <= LIMITS[precision].features
+    assert (gap.mask > 1e-5) == (precision != "fp32")
+
+
+def test_fp32_holds_no_fp16(tiny_bundle):
+    assert TensorProto.FLOAT16 not in typed(tiny_bundle, "fp32")[1].values()
+
+
+def test_fp16_halves_the_networks_and_spares_the_box_and_the_head(tiny_bundle):
+    graph, types = typed(tiny_bundle, "fp16")
+    heavy = [node for node in graph.node if node.op_type in ("Conv", OP_TYPE)]
+    assert OP_TYPE in {node.op_type for node in heavy}
+    assert {types[name] for node in heavy for name in node.input} == {TensorProto.FLOAT16}
+    spared = [node for node in graph.node if node.name.startswith(("box/", "head/"))]
+    assert len(spared) > 20
+    assert TensorProto.FLOAT16 not in {types[name] for node in spared for name in node.output}
+
+
+def test_int8_is_symmetric_by_channel_and_spares_the_box_and_the_head(tiny_bundle):
+    graph, _ = typed(tiny_bundle, "int8")
+    makers = {name: node for node in graph.node for name in node.output}
+    values = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
+    convolutions = [node for node in graph.node if node.op_type == "Conv"]
+    assert convolutions
+    for node in convolutions:
+        activation, weight = (makers[name] for name in node.input[:2])
+        assert activation.op_type == weight.op_type == "DequantizeLinear"
+        whole, scale, zero = (values[name] for name in weight.input)
+        assert whole.dtype == np.int8 and scale.shape == (len(whole),) and not zero.any()
+    quantisers = [node for node in graph.node if node.op_type == "QuantizeLinear"]
+    assert not any(node.name.startswith("head/") for node in quantisers)
+    assert not any(node.name.startswith("box/") for node in quantisers)
+
+
+def test_what_cannot_be_derived_says_why(tiny_bundle):
+    with pytest.raises(BackendError, match="choose from fp16, fp32, int8"):
+        derive_graph(tiny_bundle, "bf16")
+    bare = replace(tiny_bundle, metadata=replace(tiny_bundle.metadata, int8_ranges={}))
+    with pytest.raises(BackendError, match="no int8 ranges"):
+        derive_graph(bare, "int8")
+
+
+def test_a_constant_that_would_overflow_fp16_is_refused():
+    x, y = (helper.make_tensor_value_info(name, TensorProto.FLOAT, [1]) for name in "xy")
+    node = helper.make_node("Mul", ["x", "big"], ["y"], "backbone/Mul")
+    big = numpy_helper.from_array(np.float32([1e6]), "big")
+    with pytest.raises(BackendError, match="big is too large for fp16"):
+        to_half(helper.make_model(helper.make_graph([node], "g", [x], [y], [big])))

@@ -1,0 +1,75 @@
+"""What the tensorrt and torch back ends both promise on a GPU."""
+
+import gc
+from concurrent.futures import ThreadPoolExecutor
+
+import numpy as np
+import pytest
+
+import trt_skin
+from tests.gpu.helpers import assert_rows, upload
+from trt_skin.backends import open_backend
+from trt_skin.errors import BackendError
+from trt_skin.gpu import presence
+from trt_skin.gpu.device import Device
+
+
+@pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 5e-3), ("fp16", 5e-2)])
+def test_it_agrees_with_the_cpu(
+    backend_name, keep, tiny_bundle, frames, expected, precision, tolerance
+):
+    backend = keep(open_backend(tiny_bundle, backend_name, ["cuda:0"], precision))
+    assert (backend.name, backend.device, backend.precision) == (backend_name, "cuda:0", precision)
+    assert backend.executor.captured
+    assert_rows(backend.run_alone(frames[7:8]), expected, [7], tolerance)
+    spans = [range(40), range(3, 6), range(20, 29), range(1, 2)]
+    with ThreadPoolExecutor(3) as pool:
+        found = pool.map(backend.run, [[frames[row] for row in span] for span in spans])
+    for outputs, span in zip(found, spans, strict=True):
+        assert_rows(outputs, expected, span, tolerance)
+
+
+def test_a_stream_over_every_gpu_keeps_its_order(backend_name, keep, tiny_bundle, frames, expected):
+    devices = [f"cuda:{ordinal}" for ordinal in range(presence.gpu_count())]
+    owner = keep(Device(0))
+    mixed = [upload(owner, frame) if row % 3 else frame for row, frame in enumerate(frames)]
+    with trt_skin.load(
+        tiny_bundle.folder, backend=backend_name, device=devices, precision="fp32"
+    ) as model:
+        assert model.backend.device == ", ".join(devices)
+        raws = [result.raw for result in model.stream(mixed)]
+        alone = [model.predict(mixed[row]).raw for row in range(1, 5)]  # on each GPU in turn
+    stacked = type(expected)(*map(np.stack, zip(*raws, *alone, strict=True)))
+    assert_rows(stacked, expected, [*range(40), *range(1, 5)])
+
+
+@pytest.mark.parametrize("name", ["tensorrt", "torch"])
+def test_closing_or_dropping_it_frees_the_gpu(tiny_bundle, fake, frames, name):
+    fake.add_torch() if name == "torch" else fake.add_tensorrt()
+    backend = open_backend(tiny_bundle, name, precision="fp32")
+    assert backend.device == "cuda:0" and fake.driver.in_use()
+    backend.close()
+    backend.close()
+    assert fake.driver.in_use() == 0
+    assert name == "torch" or not fake.trt.alive
+    with pytest.raises(BackendError, match="closed"):
+        backend.run(frames[:1])
+    open_backend(tiny_bundle, name, precision="fp32")
+    gc.collect()
+    assert fake.driver.in_use() == 0
+
+
+def test_running_out_of_memory_says_so_and_frees_the_rest(tiny_bundle, fake):
+    fake.add_tensorrt()
+    fake.driver.capacity = 600_000
+    with pytest.raises(BackendError, match=r"OUT_OF_MEMORY: free GPU memory"):
+        open_backend(tiny_bundle, "tensorrt")
+    assert fake.driver.in_use() == 0
+
+
+def test_torch_on_the_cpu_agrees_with_onnx_runtime(tiny_bundle, frames, expected):
+    backend = open_backend(tiny_bundle, "torch", ["cpu"])
+    assert str(backend) == "torch on cpu, fp32, FARM as standard layers"
+    assert_rows(backend.run(frames[:5]), expected, range(5), 2e-3)
+    with pytest.raises(BackendError, match="fp32 on the CPU"):
+        open_backend(tiny_bundle, "torch", ["cpu"], "fp16")

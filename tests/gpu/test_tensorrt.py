@@ -1,0 +1,219 @@
+"""Engines: the cache, the checks at loading, and the choice of FARM's form."""
+
+import json
+import os
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+import pytest
+
+from tests.gpu.fake import spec
+from tests.gpu.helpers import assert_rows
+from tests.kernels.test_plugin import run_with_tensorrt
+from tests.tiny import trt_skin
+from trt_skin.backends import open_backend
+from trt_skin.errors import BackendError
+from trt_skin.gpu import library, presence
+from trt_skin.gpu.executor import Executor
+
+
+@pytest.fixture
+def rtx(tiny_bundle, fake):
+    return fake.add_tensorrt()
+
+
+@pytest.fixture
+def standard(tiny_bundle, fake, monkeypatch):
+    monkeypatch.setattr(Executor.replay_seconds, "__defaults__", (1, 1))
+    return fake.add_tensorrt(library.STANDARD)
+
+
+@pytest.fixture
+def build(tiny_bundle, tmp_path):
+    def run(*options):
+        output = trt_skin("build", "--model", tiny_bundle.folder, "-o", tmp_path / "out", *options)
+        return Path(output.splitlines()[-1]), output
+
+    return run
+
+
+def cached_engines():
+    return list(Path(os.environ["TRT_SKIN_CACHE"]).glob("engines/*.engine"))
+
+
+def test_the_fakes_calls_are_those_of_tensorrt_for_rtx():
+    real = pytest.importorskip("tensorrt_rtx")
+    from tests.gpu.fake.tensorrt import CLASSES
+
+    assert [spec.mismatches(each, getattr(real, each.__name__)) for each in CLASSES] == [[]] * 11
+
+    class Wrong:
+        def execute_async_v2(self, stream_handle): ...
+        def execute_async_v3(self, bindings, stream_handle): ...
+
+    assert len(spec.mismatches(Wrong, real.IExecutionContext)) == 2
+
+
+def test_the_fakes_calls_are_those_of_tensorrt_11():
+    script = """
+import tensorrt as trt
+from tests.gpu.fake.spec import mismatches
+from tests.gpu.fake.tensorrt import CLASSES, RTX_ONLY
+from trt_skin.gpu.library import load_library
+shared = [each for each in CLASSES if each.__name__ not in RTX_ONLY]
+library = load_library()
+library.logger.log(trt.ILogger.Severity.ERROR, "heard")
+trt.BuilderFlag.TF32, trt.ExecutionContextAllocationStrategy.USER_MANAGED
+trt.LayerInformationFormat.JSON
+found = sum((mismatches(each, getattr(trt, each.__name__), RTX_ONLY) for each in shared), [])
+print(library.name, library.take_error(), found)
+"""
+    result = run_with_tensorrt("-c", script)
+    assert result.stdout.splitlines()[-1:] == ["tensorrt heard []"], result.stderr
+
+
+def test_the_first_load_builds_verifies_and_compiles_and_the_second_does_not(
+    rtx, tiny_bundle, caplog, monkeypatch
+):
+    open_backend(tiny_bundle).close()
+    assert "building the fp16 engine with TensorRT for RTX" in caplog.text
+    assert "TF32" not in rtx.builds[0]["flags"]
+    monkeypatch.setattr("trt_skin.backends.tensorrt.verify", None)
+    open_backend(tiny_bundle).close()
+    assert (len(rtx.builds), rtx.compilations) == (1, 1)
+
+
+def test_the_cache_is_keyed_on_all_that_decides_an_engine(rtx, fake, tiny_bundle):
+    def opens_anew(bundle=tiny_bundle, **options):
+        before = len(cached_engines())
+        open_backend(bundle, "tensorrt", **options).close()
+        return len(cached_engines()) == before + 1
+
+    assert opens_anew()
+    assert opens_anew(precision="int8")
+    assert opens_anew(replace(tiny_bundle, metadata=replace(tiny_bundle.metadata, malignant=["x"])))
+    fake.driver.gpus[1] = ("Fake Turing", 7, 5)
+    assert opens_anew(devices=["cuda:1"])
+    rtx.__version__ = "1.99"
+    library.load_library.cache_clear()
+    assert opens_anew()
+    assert not opens_anew()
+
+
+def test_a_machine_with_no_gpu_fills_the_cache_for_one_with(rtx, fake, tiny_bundle):
+    gpus, fake.driver.gpus = fake.driver.gpus, []
+    trt_skin("build", "--model", tiny_bundle.folder)
+    fake.driver.gpus = gpus
+    open_backend(tiny_bundle, "tensorrt").close()
+    assert len(rtx.builds) == 1
+
+
+def test_a_damaged_or_refused_cached_engine_is_built_again(
+    rtx, keep, tiny_bundle, frames, expected
+):
+    open_backend(tiny_bundle, "tensorrt").close()
+    (path,) = cached_engines()
+    path.write_bytes(path.read_bytes()[:-9])
+    open_backend(tiny_bundle, "tensorrt").close()
+    rtx.refusals = 1
+    backend = keep(open_backend(tiny_bundle, "tensorrt"))
+    assert len(rtx.builds) == 3
+    assert_rows(backend.run(frames[:2]), expected, range(2))
+
+
+def test_a_cache_that_cannot_be_written_costs_only_time(rtx, tiny_bundle, caplog):
+    Path(os.environ["TRT_SKIN_CACHE"]).write_text("a file in the folder's place")
+    open_backend(tiny_bundle, "tensorrt").close()
+    assert "cannot keep the engine" in caplog.text
+
+
+def test_infer_runs_the_engine_that_build_wrote(tiny_bundle, machine, build, tiny_data, tmp_path):
+    if machine:
+        machine.add_tensorrt()
+    elif not any(map(presence.installed, presence.TENSORRT_MODULES)):
+        pytest.skip("needs TensorRT")
+    path, _ = build("--precision", "fp32")
+    images, model = tiny_data.parent / "images" / "1?.png", ("--model", tiny_bundle.folder)
+    output = trt_skin("infer", images, *model, "--engine", path, "-o", tmp_path / "gpu")
+    assert "tensorrt on cuda:0, fp32" in output
+    trt_skin("infer", images, *model, "--device", "cpu", "-o", tmp_path / "cpu")
+    gpu, cpu = (
+        np.genfromtxt(tmp_path / each / "results.csv", None, delimiter=",", names=True)
+        for each in ("gpu", "cpu")
+    )
+    assert len(gpu) == 10 and gpu["label"].tolist() == cpu["label"].tolist()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"bundle": "0"}, "built from another model"),
+        ({"library_version": "1.0"}, "is for version 1.0"),
+        ({"architectures": ["sm120"]}, "is for sm120, and Fake RTX is sm86"),
+        ({"gpu": "Other"}, "was tuned on Other"),
+        ({"sha256": "0"}, "is damaged"),
+        ({"surprise": 1}, "from another version"),
+        ({"library": "os"}, "no TensorRT"),
+        ({"library": "tensorrt"}, "TensorRT is not installed"),
+        ({"batch_sizes": [1, 8, 16]}, "outside the profile"),
+    ],
+)
+def test_an_engine_that_does_not_suit_is_refused(rtx, fake, tiny_bundle, build, change, message):
+    path, _ = build()
+    beside = path.with_suffix(".json")
+    beside.write_text(json.dumps(json.loads(beside.read_text()) | change))
+    with pytest.raises(BackendError, match=message):
+        open_backend(tiny_bundle, engine=path)
+    assert (len(rtx.builds), fake.driver.in_use()) == (1, 0)
+
+
+def test_an_engine_needs_its_description_and_its_own_precision(rtx, tiny_bundle, build):
+    path, _ = build()
+    with pytest.raises(BackendError, match="is fp16, not fp32"):
+        open_backend(tiny_bundle, precision="fp32", engine=path)
+    path.with_suffix(".json").unlink()
+    with pytest.raises(BackendError, match=r"with its \.json file beside it"):
+        open_backend(tiny_bundle, engine=path)
+
+
+@pytest.mark.parametrize("value", [-3.0, np.nan])
+def test_an_engine_that_is_wrong_in_one_row_never_serves(rtx, tiny_bundle, value):
+    rtx.spoil = lambda outputs, _: outputs[0][31:].fill(value)
+    for _ in range(2):
+        with pytest.raises(BackendError, match="disagrees with ONNX Runtime at batch 32"):
+            open_backend(tiny_bundle, "tensorrt")
+
+
+def test_an_engine_that_cannot_be_captured_runs_and_says_so(
+    rtx, keep, tiny_bundle, frames, expected, caplog
+):
+    rtx.capturable = False
+    backend = keep(open_backend(tiny_bundle, "tensorrt"))
+    assert not backend.executor.captured and "without a CUDA graph" in caplog.text
+    assert_rows(backend.run(frames[:5]), expected, range(5))
+
+
+@pytest.mark.parametrize("fused_is_faster", [True, False])
+def test_tensorrt_11_times_both_forms_and_keeps_the_faster(
+    standard, keep, tiny_bundle, build, fused_is_faster
+):
+    standard.delays[not fused_is_faster] = 0.03
+    path, output = build()
+    assert (
+        "With FARM as standard layers: " in output and "With FARM as the fused kernel: " in output
+    )
+    assert [bool(each["layers"]) for each in standard.builds] == [False, True]
+    assert keep(open_backend(tiny_bundle, engine=path)).fused_farm == fused_is_faster
+
+
+@pytest.mark.parametrize("fault", ["lacks the FARM plugin", "disagrees"])
+def test_a_plugin_that_is_missing_or_wrong_is_never_kept(
+    standard, tiny_bundle, build, fault, caplog
+):
+    standard.delays[False] = 0.01
+    standard.drops_plugin = fault != "disagrees"
+    standard.spoil = lambda outputs, header: header["layers"] and outputs[0].fill(0)
+    assert "The engine runs FARM as standard layers" in build()[1]
+    assert fault in caplog.text
+    assert fault in trt_skin("build", "--model", tiny_bundle.folder, "--farm", "fused", status=2)
