@@ -84,6 +84,10 @@ def build_engine(
     bundle: Bundle, precision: str, target: Target, path: Path, farm: str = "auto"
 ) -> EngineFile:
     """Build, but do not write. `farm` is `fused`, `layers`, or `auto` for the faster of the two."""
+    if target.library.is_rtx and "sm75" in target.architectures and precision != "fp16":
+        raise BackendError(
+            f"{target.library} cannot build {precision} for sm75: use fp16, or the 'tensorrt' extra"
+        )
     # onnx takes longer to import than a cached engine takes to find.
     from trt_skin_export.engine.precision import derive_graph
 

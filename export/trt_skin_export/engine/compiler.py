@@ -9,6 +9,7 @@ import onnx.inliner
 from trt_skin.backends.base import INPUT
 from trt_skin.errors import BackendError
 from trt_skin.gpu.library import Library
+from trt_skin_export.engine.turing import without_head_products
 from trt_skin_kernels import DOMAIN, OP_TYPE, plugin
 
 _PLAIN = "build with --farm layers"
@@ -26,6 +27,8 @@ def compile_plan(
     With `fused`, every FARM attention in the plan is the plugin, or this raises `BackendError`.
     """
     trt = library.trt
+    if library.is_rtx and "sm75" in architectures:
+        graph = without_head_products(graph)
     library.take_error()
     builder = trt.Builder(library.logger)
     network = builder.create_network(0)

@@ -1,6 +1,8 @@
 """The int8 graph: symmetric Q/DQ pairs, the one form that both TensorRT and ONNX Runtime take."""
 
+from collections import Counter
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 import numpy as np
 import onnx
@@ -9,45 +11,59 @@ from onnx import helper
 
 from trt_skin_export.engine.editing import constants, replace_all, set_constant
 
+SPARED = 3  # how many of each network's first convolutions stay in fp32
+
 _LEVELS = 127
 _LEAST_REACH = 1e-8  # TensorRT refuses a scale of zero
 
 
 def to_int8(graph: onnx.GraphProto, ranges: Mapping[str, Sequence[float]]) -> None:
-    """Quantise each tensor in `ranges`, and by channel the weights of each Conv that reads one."""
+    """Quantise the input and, by channel, the weights of each dense Conv that has a range.
+
+    The first layers and the depthwise ones are spared: their channels differ so much in scale
+    that one step size for a whole tensor changes a quarter of MobileNetV3's labels.
+    """
     weights = constants(graph)
     nodes: list[onnx.NodeProto] = []
-    restored: dict[str, str] = {}  # a tensor's name, and the name of its dequantised form
+    restored: set[str] = set()
+    depths: Counter[str] = Counter()
 
-    def parameters(name: str, scale: NDArray[np.float32]) -> list[str]:
-        zero = np.zeros(scale.shape, np.int8)
-        return [
+    def through_int8(name: str, scope: str) -> str:
+        narrow, wide = f"{name}.int8", f"{name}.restored"
+        if wide in restored:
+            return wide
+        restored.add(wide)
+        weight = weights.get(name)
+        reach = np.abs(ranges[name]).max() if weight is None else _reach_by_channel(weight)
+        scale = np.asarray(np.maximum(reach, _LEAST_REACH) / _LEVELS, np.float32)
+        steps = [
             set_constant(graph, f"{name}.scale", scale),
-            set_constant(graph, f"{name}.zero", zero),
+            set_constant(graph, f"{name}.zero", np.zeros(scale.shape, np.int8)),
         ]
-
-    def add(op_type: str, inputs: list[str], output: str, scope: str, **axis: int) -> str:
-        nodes.append(helper.make_node(op_type, inputs, [output], f"{scope}/{output}", **axis))  # type: ignore[arg-type]
-        return output
+        if weight is None:
+            nodes.append(
+                helper.make_node("QuantizeLinear", [name, *steps], [narrow], scope + narrow)
+            )
+        else:
+            set_constant(graph, narrow, np.rint(weight.T / scale).T.astype(np.int8))
+        axis: dict[str, Any] = {} if weight is None else {"axis": 0}
+        nodes.append(
+            helper.make_node("DequantizeLinear", [narrow, *steps], [wide], scope + wide, **axis)
+        )
+        return wide
 
     for node in graph.node:
-        scope = node.name.partition("/")[0]
-        name = node.input[1] if node.op_type == "Conv" and node.input[0] in ranges else None
-        if name in weights and name not in restored:
-            weight = weights[name]
-            scale = _scale(np.abs(weight).reshape(len(weight), -1).max(axis=1))
-            whole = np.rint(weight / scale.reshape(-1, *[1] * (weight.ndim - 1))).astype(np.int8)
-            inputs = [set_constant(graph, f"{name}.int8", whole), *parameters(name, scale)]
-            restored[name] = add("DequantizeLinear", inputs, f"{name}.dq", scope, axis=0)
-        replace_all(node.input, (restored.get(each, each) for each in node.input))
+        if node.op_type == "Conv":
+            scope = node.name.partition("/")[0] + "/"
+            depths[scope] += 1
+            dense = all(each.i == 1 for each in node.attribute if each.name == "group")
+            known = node.input[0] in ranges and node.input[1] in weights
+            if dense and known and depths[scope] > SPARED:
+                for index in (0, 1):
+                    node.input[index] = through_int8(node.input[index], scope)
         nodes.append(node)
-        for name in node.output:
-            if name in ranges:
-                shared = parameters(name, _scale(np.abs(ranges[name]).max()))
-                narrow = add("QuantizeLinear", [name, *shared], f"{name}.q", scope)
-                restored[name] = add("DequantizeLinear", [narrow, *shared], f"{name}.dq", scope)
     replace_all(graph.node, nodes)
 
 
-def _scale(reach: NDArray[np.floating]) -> NDArray[np.float32]:
-    return np.asarray(np.maximum(reach, _LEAST_REACH) / _LEVELS, np.float32)
+def _reach_by_channel(weight: NDArray[np.float32]) -> NDArray[np.float32]:
+    return np.abs(weight).reshape(len(weight), -1).max(axis=1)

@@ -33,8 +33,10 @@ def test_the_shipped_model_builds_for_three_generations_with_no_torch(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
 
 
-@pytest.mark.parametrize(("precision", "architecture"), [("fp32", "sm75"), ("int8", "sm86")])
-def test_the_other_precisions_build(tiny_bundle, tmp_path, precision, architecture):
+@pytest.mark.parametrize(
+    ("precision", "architecture"), [("fp16", "sm75"), ("fp32", "sm89"), ("int8", "sm86")]
+)
+def test_turing_and_the_other_precisions_build(tiny_bundle, tmp_path, precision, architecture):
     options = ["--precision", precision, "--arch", architecture, "-o", tmp_path]
     trt_skin("build", "--model", tiny_bundle.folder, *options)
     info = EngineFile.read(tmp_path / f"model-{precision}-{architecture}.engine").info
@@ -45,6 +47,7 @@ def test_the_other_precisions_build(tiny_bundle, tmp_path, precision, architectu
     ("options", "message"),
     [
         (["--arch", "sm90"], "not sm90"),
+        (["--arch", "sm75", "--precision", "fp32"], "cannot build fp32 for sm75"),
         (["--arch", "sm86", "--device", "cuda:0"], "give one of them"),
         (["--arch", "sm86", "--farm", "fused"], "needs TensorRT 11"),
     ],

@@ -12,6 +12,7 @@ from trt_skin.gpu.verify import LIMITS, Gap
 from trt_skin.samples import draw
 from trt_skin_export.engine.half import to_half
 from trt_skin_export.engine.precision import PRECISIONS, derive_graph
+from trt_skin_export.engine.turing import without_head_products
 from trt_skin_kernels import OP_TYPE
 
 
@@ -54,13 +55,15 @@ def test_fp16_halves_the_networks_and_spares_the_box_and_the_head(tiny_bundle):
     assert TensorProto.FLOAT16 not in {types[name] for node in spared for name in node.output}
 
 
-def test_int8_is_symmetric_by_channel_and_spares_the_box_and_the_head(tiny_bundle):
+def test_int8_is_symmetric_by_channel_and_spares_the_sensitive_layers(tiny_bundle):
     graph, _ = typed(tiny_bundle, "int8")
     makers = {name: node for node in graph.node for name in node.output}
     values = {tensor.name: numpy_helper.to_array(tensor) for tensor in graph.initializer}
     convolutions = [node for node in graph.node if node.op_type == "Conv"]
-    assert convolutions
-    for node in convolutions:
+    quantised = [node for node in convolutions if node.input[1] in makers]
+    assert quantised and convolutions[0] not in quantised
+    for node in quantised:
+        assert helper.get_node_attr_value(node, "group") == 1
         activation, weight = (makers[name] for name in node.input[:2])
         assert activation.op_type == weight.op_type == "DequantizeLinear"
         whole, scale, zero = (values[name] for name in weight.input)
@@ -68,6 +71,17 @@ def test_int8_is_symmetric_by_channel_and_spares_the_box_and_the_head(tiny_bundl
     quantisers = [node for node in graph.node if node.op_type == "QuantizeLinear"]
     assert not any(node.name.startswith("head/") for node in quantisers)
     assert not any(node.name.startswith("box/") for node in quantisers)
+
+
+def test_turings_head_has_no_matrix_product_and_the_same_answers(tiny_bundle):
+    graph = derive_graph(tiny_bundle, "fp32")
+    rewritten = without_head_products(graph)
+    nodes = onnx.load_from_string(rewritten).graph.node
+    assert not {"MatMul", "Gemm"} & {
+        each.op_type for each in nodes if each.name.startswith("head/")
+    }
+    for ours, theirs in zip(run(rewritten, tiny_bundle), run(graph, tiny_bundle), strict=True):
+        np.testing.assert_allclose(ours, theirs, rtol=1e-3, atol=1e-3)
 
 
 def test_what_cannot_be_derived_says_why(tiny_bundle):
