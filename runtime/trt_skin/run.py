@@ -15,7 +15,6 @@ from pathlib import Path
 from typing import Any
 
 import cv2
-from PIL import Image
 
 from trt_skin.errors import TrtSkinError
 from trt_skin.model import Model, Work, load
@@ -47,8 +46,6 @@ def as_a_command() -> Iterator[None]:
         warnings.filterwarnings("ignore", module="pydicom|highdicom|PIL")
         logging.getLogger("highdicom").addHandler(logging.NullHandler())
         logging.getLogger("PIL").addHandler(logging.NullHandler())
-        undo.callback(setattr, Image, "MAX_IMAGE_PIXELS", Image.MAX_IMAGE_PIXELS)
-        Image.MAX_IMAGE_PIXELS = None  # decoding has its own limit
         undo.callback(cv2.setNumThreads, cv2.getNumThreads())
         cv2.setNumThreads(1)  # the stream already has a thread on every core
         cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)

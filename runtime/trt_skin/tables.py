@@ -55,7 +55,7 @@ def read_paths(path: str | os.PathLike[str]) -> list[tuple[int, str]]:
         return [(row.line, row.cells[column]) for row in table.rows]
     lines = [(number, unquote(line)) for number, line in enumerate(io.StringIO(text), 1)]
     paths = [(number, line) for number, line in lines if line.strip(_DELIMITERS)]
-    if paths and Path(path).suffix.lower() != ".txt" and re.search(r"[,;\t|]", paths[0][1]):
+    if paths and Path(path).suffix.lower() != ".txt" and _has_columns(text):
         raise TableError(f"{path} has several columns, but none is named image: name that column")
     return paths
 
@@ -68,6 +68,10 @@ def unquote(line: str) -> str:
 
 def column_key(title: str) -> str:
     return re.sub(r"[\s_-]+", "_", title.strip().casefold())
+
+
+def _has_columns(text: str) -> bool:
+    return re.search(f"[{_DELIMITERS}]", re.sub(r'"[^"]*"', "", text)) is not None
 
 
 def _read_text(path: str | os.PathLike[str]) -> str:
@@ -92,7 +96,13 @@ def _parse(text: str, wanted: Collection[str], path: str | os.PathLike[str]) -> 
     keys = {column_key(name) for name in wanted}
     try:
         candidates = [
-            (len(keys.intersection(map(column_key, cells))), len(cells), line, delimiter, cells)
+            (
+                len(keys.intersection(map(column_key, cells))),
+                sum(map(bool, cells)),
+                line,
+                delimiter,
+                cells,
+            )
             for delimiter in _DELIMITERS
             for line, cells in islice(_records(text, delimiter), _TITLE_ROWS)
         ]
@@ -102,6 +112,8 @@ def _parse(text: str, wanted: Collection[str], path: str | os.PathLike[str]) -> 
         body = [record for record in _records(text, delimiter) if record[0] > header_line]
     except csv.Error as error:
         raise TableError(f"{path} is not a CSV file ({error}): check its quotes") from error
+    if body and text.count('"') % 2 and "\n" in body[-1][1][-1]:
+        raise TableError(f"{path}, line {body[-1][0]} opens a quote that never closes: remove it")
     header = [column_key(title) for title in titles]
     if twice := [key for key in header if key and header.count(key) > 1]:
         raise TableError(f"{path} has two columns named {twice[0]}: rename or remove one")

@@ -21,6 +21,7 @@ class DicomImage:
 
     def __init__(self, file: IO[bytes]) -> None:
         self.dataset = dataset = pydicom.dcmread(file, force=True)
+        dataset.buffer = None  # or it keeps the file's bytes beside its own copy
         self.lock = threading.Lock()  # a dataset parses its elements in place, at first use
         if "PixelData" not in dataset:
             raise ImageError(

@@ -14,7 +14,7 @@ from PIL import Image
 from trt_skin.decode import photos
 from trt_skin.decode.arrays import from_array
 from trt_skin.decode.formats import HEAD_SIZE, format_of
-from trt_skin.decode.picture import Picture, Spacing, shrink
+from trt_skin.decode.picture import TOO_LARGE, Picture, Spacing, shrink
 from trt_skin.errors import ImageError, TrtSkinError
 
 ImageSource: TypeAlias = (
@@ -79,6 +79,8 @@ def decoding(kind: str) -> Iterator[None]:
         yield
     except ImageError:
         raise
+    except Image.DecompressionBombError as error:
+        raise ImageError(TOO_LARGE) from error
     except TrtSkinError as error:
         raise ImageError(f"cannot read {kind}: {error}") from error
     except Exception as error:

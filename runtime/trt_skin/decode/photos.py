@@ -10,7 +10,15 @@ import simplejpeg
 from PIL import Image
 
 from trt_skin.decode.arrays import from_array
-from trt_skin.decode.picture import Picture, Pixels, check_size, shrink, turn_upright, upright_size
+from trt_skin.decode.picture import (
+    MAX_PIXELS,
+    Picture,
+    Pixels,
+    check_size,
+    shrink,
+    turn_upright,
+    upright_size,
+)
 from trt_skin.errors import needs_extra
 
 _ORIENTATION = 0x0112
@@ -28,13 +36,13 @@ _PLUGINS = {
 # What libjpeg says when pixels are lost. Pillow would fill them with grey and carry on.
 _LOST_PIXELS = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
 
+# Pillow refuses twice this many pixels. Its default falls short of a 200-megapixel phone's photos.
+if Image.MAX_IMAGE_PIXELS == 2**30 // 12:
+    Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
+
 
 def open_photo(file: IO[bytes], kind: str) -> Image.Image:
-    """Read the header alone.
-
-    `Image.open` would apply Pillow's own pixel limit, which is lower than ours and can only be
-    changed for the whole process.
-    """
+    """Read the header alone. `Image.open` would hide why that fails."""
     _register(kind)
     image = Image.OPEN[kind][0](file, "")
     check_size(*image.size)
@@ -47,12 +55,12 @@ def from_file(file: IO[bytes], kind: str, size: int | None) -> Picture:
         return from_pillow(image, size)
     width, height = image.size
     scale = _jpeg_scale(width, height, size)
-    if image.mode == "RGB":
-        pixels = _decode_jpeg(file, -(-width // scale), -(-height // scale))
-        if pixels is not None:
-            return _finish(pixels, image, width, height, size)
-    image.draft(None, (width // scale, height // scale))
-    return _finish(_pixels_of(image), image, width, height, size)
+    cmyk = image.mode == "CMYK"
+    pixels = _decode_jpeg(file, "CMYK" if cmyk else "RGB", -(-width // scale), -(-height // scale))
+    if pixels is None or cmyk:  # CMYK was only checked: Pillow knows Adobe's inverted inks
+        image.draft(None, (width // scale, height // scale))
+        pixels = _pixels_of(image)
+    return _finish(pixels, image, width, height, size)
 
 
 def from_pillow(image: Image.Image, size: int | None) -> Picture:
@@ -88,11 +96,11 @@ def _jpeg_scale(width: int, height: int, size: int | None) -> int:
     return next((scale for scale in (8, 4, 2) if min(width, height) >= 2 * size * scale), 1)
 
 
-def _decode_jpeg(file: IO[bytes], width: int, height: int) -> Pixels | None:
+def _decode_jpeg(file: IO[bytes], colours: str, width: int, height: int) -> Pixels | None:
     """None for a JPEG with a harmless oddity, which Pillow reads."""
     file.seek(0)
     try:
-        return simplejpeg.decode_jpeg(file.read(), min_width=width, min_height=height)
+        return simplejpeg.decode_jpeg(file.read(), colours, min_width=width, min_height=height)
     except ValueError as error:
         if any(sign in str(error).lower() for sign in _LOST_PIXELS):
             raise

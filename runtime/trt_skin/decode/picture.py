@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from trt_skin.errors import ImageError
 
 MAX_PIXELS = 200_000_000
+TOO_LARGE = f"the image is too large (over {MAX_PIXELS // 10**6} megapixels): shrink it first"
 
 Pixels = NDArray[Any]  # uint8 RGB, [height, width, 3]
 Spacing = tuple[float, float]  # a pixel's width and height in millimetres
@@ -39,10 +40,7 @@ class Picture:
 
 def check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
-        raise ImageError(
-            f"the image is too large ({width}×{height}, over the limit of "
-            f"{MAX_PIXELS // 1_000_000} megapixels): shrink it first"
-        )
+        raise ImageError(TOO_LARGE)
     if width * height == 0:
         raise ImageError(f"the image is empty ({width}×{height} pixels): check where it came from")
 

@@ -13,9 +13,8 @@ from trt_skin.sources.item import Item
 
 with needs_extra("dicom"):
     import highdicom
-    from pydicom import Dataset
     from pydicom.sr.codedict import codes
-    from pydicom.uid import generate_uid
+    from pydicom.uid import VLPhotographicImageStorage, generate_uid
 
 _VERSION = trt_skin.__version__
 # The standard wants these present but lets them be empty, and devices often leave them out.
@@ -38,7 +37,9 @@ def encode_segmentation(item: Item, result: Result, bundle: Bundle) -> bytes | N
     if missing := [name for name in _IDENTITY if not source.get(name)]:
         raise ImageError(f"no DICOM SEG, since the image has no {missing[0]}: export it again")
     try:
+        sop_class = source.SOPClassUID
         segmentation = _segmentation(_as_one_photograph(source), result, bundle, item.frame)
+        _refer_to(segmentation, sop_class, item.frame)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         # highdicom's message may quote the patient's details.
         raise ImageError(
@@ -56,7 +57,18 @@ def _as_one_photograph(source: Any) -> Any:
         source.pop(name, None)
     for name in _MAY_BE_EMPTY:
         source.setdefault(name, None)
+    source.SOPClassUID = VLPhotographicImageStorage
     return source
+
+
+def _refer_to(segmentation: Any, sop_class: str, frame: int | None) -> None:
+    """Point the references at the real image, and not at the photograph that stood in for it."""
+    for element in segmentation.iterall():
+        if element.keyword == "ReferencedSOPClassUID":
+            element.value = sop_class
+    if frame is not None:
+        derivation = segmentation.PerFrameFunctionalGroupsSequence[0].DerivationImageSequence[0]
+        derivation.SourceImageSequence[0].ReferencedFrameNumber = frame + 1
 
 
 def _segmentation(source: Any, result: Result, bundle: Bundle, frame: int | None) -> Any:
@@ -91,11 +103,8 @@ def _segmentation(source: Any, result: Result, bundle: Bundle, frame: int | None
         device_serial_number=bundle.digest[:16],
         omit_empty_frames=False,
     )
-    if frame is not None:
-        derivation = segmentation.PerFrameFunctionalGroupsSequence[0].DerivationImageSequence[0]
-        derivation.SourceImageSequence[0].ReferencedFrameNumber = frame + 1
-    if result.spacing:  # added by hand, since highdicom would want a slice thickness too
-        measures = Dataset()
-        measures.PixelSpacing = [f"{side:.10g}" for side in reversed(result.spacing)]
-        segmentation.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence = [measures]
+    if result.spacing:
+        # highdicom neither writes nor reads a spacing without a thickness, so it is nominal.
+        measures = highdicom.PixelMeasuresSequence(result.spacing[::-1], slice_thickness=1.0)
+        segmentation.SharedFunctionalGroupsSequence[0].PixelMeasuresSequence = measures
     return segmentation

@@ -1,0 +1,192 @@
+import io
+import sys
+
+import highdicom
+import numpy as np
+import pytest
+from PIL import Image
+from pydicom import Dataset, dcmread, encaps, uid
+from pydicom.pixels import convert_color_space
+
+from tests.runtime.pictures import (
+    PATIENT,
+    dicom,
+    dicom_bytes,
+    encoded,
+    lesion,
+    read_rows,
+    red_of,
+    save,
+    swapped_profile,
+    tree,
+)
+from trt_skin import ImageError
+from trt_skin.decode import read_picture
+
+PIXELS = lesion()
+
+
+def planar():
+    dataset = dicom(PIXELS, PlanarConfiguration=1)
+    dataset.PixelData = PIXELS.transpose(2, 0, 1).tobytes()
+    return dataset
+
+
+def palette():
+    colours, indices = np.unique(PIXELS.reshape(-1, 3), axis=0, return_inverse=True)
+    dataset = dicom(indices.reshape(120, 160).astype(np.uint8), "PALETTE COLOR")
+    for name, table in zip(("Red", "Green", "Blue"), colours.T, strict=True):
+        dataset.add_new(f"{name}PaletteColorLookupTableDescriptor", "US", [len(table), 0, 16])
+        dataset.add_new(
+            f"{name}PaletteColorLookupTableData", "OW", (table * np.uint16(257)).tobytes()
+        )
+    return dataset
+
+
+def jpeg_inside():
+    dataset = dicom(PIXELS, PhotometricInterpretation="YBR_FULL_422")
+    dataset.PixelData = encaps.encapsulate([encoded(PIXELS, "JPEG", quality=95, subsampling=1)])
+    dataset.file_meta.TransferSyntaxUID = uid.JPEGBaseline8Bit
+    return dataset
+
+
+def run_length():
+    dataset = dicom(PIXELS)
+    dataset.compress(uid.RLELossless)
+    return dataset
+
+
+WAYS = {
+    "rgb": lambda: dicom(PIXELS),
+    "ybr": lambda: dicom(convert_color_space(PIXELS, "RGB", "YBR_FULL"), "YBR_FULL"),
+    "twelve bits": lambda: dicom(np.rint(PIXELS / 255 * 4095).astype(np.uint16), bits=12),
+    "profile": lambda: dicom(PIXELS[..., [1, 0, 2]].copy(), ICCProfile=swapped_profile()),
+    **{make.__name__: make for make in (planar, palette, jpeg_inside, run_length)},
+}
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_the_same_picture_however_it_was_stored(way):
+    picture = read_picture(dicom_bytes(WAYS[way]()))
+    assert np.abs(picture.pixels.astype(int) - PIXELS).mean() < 1
+
+
+def test_inverted_grey_is_turned_back():
+    grey = PIXELS[..., 1].copy()
+    picture = read_picture(dicom_bytes(dicom(255 - grey, "MONOCHROME1")))
+    assert np.array_equal(picture.pixels[..., 0], grey)
+
+
+def test_a_file_without_preamble_is_read():
+    dataset, file = dicom(PIXELS), io.BytesIO()
+    del dataset.file_meta
+    dataset.save_as(file, implicit_vr=True)
+    assert np.array_equal(read_picture(file.getvalue()).pixels, PIXELS)
+
+
+@pytest.mark.parametrize("make", [WAYS["rgb"], jpeg_inside])
+@pytest.mark.parametrize("share", [0.2, 0.9])
+@pytest.mark.filterwarnings("ignore:End of file")
+def test_a_truncated_file_is_refused(make, share):
+    data = dicom_bytes(make())
+    with pytest.raises(ImageError, match="truncated"):
+        read_picture(data[: int(len(data) * share)])
+
+
+def test_without_the_extra_the_row_says_what_to_install(model, tmp_path, monkeypatch):
+    path = save(tmp_path / "a.dcm", dicom_bytes(dicom(PIXELS)))
+    monkeypatch.setitem(sys.modules, "pydicom", None)
+    monkeypatch.delitem(sys.modules, "trt_skin.decode.dicom", raising=False)
+    assert "'dicom' extra" in next(model.stream(path)).error
+
+
+def test_each_frame_of_a_file_with_no_extension_gets_a_row(infer, tmp_path):
+    frames = np.stack([lesion(red) for red in (10, 20, 30)])
+    save(tmp_path / "in/IM0001", dicom_bytes(dicom(frames)))
+    save(tmp_path / "in/1.2.840.5", dicom_bytes(dicom(lesion(40))))
+    infer("in", "-o", "out")
+    rows = read_rows(tmp_path / "out")
+    assert [(row["frame"], red_of(row)) for row in rows] == [
+        ("", 40),
+        ("0", 10),
+        ("1", 20),
+        ("2", 30),
+    ]
+    assert rows[0]["mask"] == "masks/1.2.840.5_segmentation.png"
+    assert len({row["mask"] for row in rows}) == 4
+
+
+def test_predict_does_not_pick_one_of_several_frames(model):
+    with pytest.raises(ImageError, match="2 frames"):
+        model.predict(dicom_bytes(dicom(np.stack([PIXELS] * 2))))
+
+
+def test_spacing_gives_millimetres(model):
+    # An ellipse with half-axes of 40 × 0.05 and 30 × 0.1 mm: the vertical spacing comes first.
+    measures = Dataset()
+    measures.PixelSpacing = [0.1, 0.05]
+    group = Dataset()
+    group.PixelMeasuresSequence = [measures]
+    for tags in ({"PixelSpacing": [0.1, 0.05]}, {"SharedFunctionalGroupsSequence": [group]}):
+        found = model.predict(dicom_bytes(dicom(PIXELS, **tags))).measures
+        assert found.area_mm2 == pytest.approx(np.pi * 2 * 3, rel=0.04)
+        assert found.diameter_mm == pytest.approx(6, rel=0.04)
+    assert model.predict(dicom_bytes(dicom(PIXELS, PixelSpacing=[0, 0]))).measures.area_mm2 is None
+
+
+def test_no_identifier_reaches_a_log_or_an_output(start, tmp_path):
+    data = dicom_bytes(dicom(PIXELS))
+    save(tmp_path / "in/good.dcm", data)
+    save(tmp_path / "in/cut.dcm", data[:-100])
+    mislabelled = dicom(PIXELS)
+    mislabelled.add_new("NumberOfFrames", "LO", PATIENT)  # pydicom would quote this value
+    save(tmp_path / "in/odd.dcm", dicom_bytes(mislabelled))
+    process = start("in", "-o", "out", "--jsonl", "--gallery", "--overlays")
+    printed = "".join(process.communicate()).encode()
+    assert [row["status"] for row in read_rows(tmp_path / "out")] == ["error", "ok", "error"]
+    journal = (tmp_path / "out/journal.jsonl").read_bytes()
+    for content in (printed, journal, *tree(tmp_path / "out").values()):
+        assert b"Quixote" not in content and b"77123" not in content
+
+
+@pytest.mark.parametrize(
+    "tags", [{}, {"PixelSpacing": [0.02, 0.03]}, {"FrameOfReferenceUID": uid.generate_uid()}]
+)
+@pytest.mark.parametrize("name", ["a.dcm", "a.jpg"])
+def test_seg_holds_the_mask_and_refers_to_its_image(infer, tmp_path, tags, name):
+    source = dicom(PIXELS, **tags)
+    save(tmp_path / "in" / name, dicom_bytes(source))
+    save(tmp_path / "in/photo.png")
+    infer("in", "-o", "out", "--dicom-seg")
+    (path,) = (tmp_path / "out/dicom-seg").iterdir()
+    seg = highdicom.seg.segread(path)
+    mask = np.asarray(Image.open(tmp_path / "out/masks/a_segmentation.png")) > 0
+    assert np.array_equal(
+        seg.get_pixels_by_source_instance([source.SOPInstanceUID])[0, ..., 0], mask
+    )
+    assert (seg.StudyInstanceUID, seg.PatientName) == (source.StudyInstanceUID, PATIENT)
+    if "PixelSpacing" in tags:
+        shared = seg.SharedFunctionalGroupsSequence[0]
+        assert shared.PixelMeasuresSequence[0].PixelSpacing == [0.02, 0.03]
+
+
+def test_each_frames_seg_refers_to_that_frame(infer, tmp_path):
+    source = dicom(np.stack([PIXELS, PIXELS[::-1]]))
+    source.SOPClassUID = uid.MultiFrameTrueColorSecondaryCaptureImageStorage
+    save(tmp_path / "a.dcm", dicom_bytes(source))
+    infer("a.dcm", "-o", "out", "--dicom-seg")
+    for frame, row in enumerate(read_rows(tmp_path / "out")):
+        seg = dcmread(tmp_path / f"out/dicom-seg/a/{frame:06}_seg.dcm")
+        derivation = seg.PerFrameFunctionalGroupsSequence[0].DerivationImageSequence[0]
+        assert derivation.SourceImageSequence[0].ReferencedFrameNumber == frame + 1
+        assert derivation.SourceImageSequence[0].ReferencedSOPClassUID == source.SOPClassUID
+        assert np.array_equal(seg.pixel_array * 255, Image.open(tmp_path / "out" / row["mask"]))
+
+
+def test_public_colour_files_agree(model, real_data):
+    files = [path for path in (real_data / "formats/dicom").glob("SC_*") if "jpeg" not in path.name]
+    results = list(model.stream(sorted(files)))
+    assert [result.error for result in results] == [None] * 5
+    for path in files:
+        if "2frame" not in path.name:  # colour bars, of which the first is red
+            assert np.abs(read_picture(path).pixels[2, 50] - np.array([255, 0, 0])).max() < 5
