@@ -86,9 +86,9 @@ def _read_text(path: str | os.PathLike[str]) -> str:
 def _records(text: str, delimiter: str) -> Iterator[tuple[int, list[str]]]:
     reader = csv.reader(io.StringIO(text), delimiter=delimiter, skipinitialspace=True)
     line = 1
-    for cells in reader:
-        if any(cell.strip() for cell in cells):
-            yield line, [cell.strip() for cell in cells]
+    for record in reader:
+        if any(cells := [cell.strip().strip("\0") for cell in record]):
+            yield line, cells
         line = reader.line_num + 1
 
 

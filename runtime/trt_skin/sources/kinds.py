@@ -1,6 +1,7 @@
 """Which files are inputs, and of what kind."""
 
 import os
+import re
 import stat
 from collections.abc import Callable
 
@@ -16,6 +17,7 @@ _ENDINGS: dict[Kind, str] = {
     "video": "mp4 m4v mov avi mkv webm mpg mpeg wmv mts 3gp",
 }
 _KINDS = {ending: kind for kind, endings in _ENDINGS.items() for ending in endings.split()}
+_VIDEO = re.compile(rb".{4}ftyp(?:iso|mp4|avc|qt)|RIFF.{4}AVI|\x1a\x45\xdf\xa3", re.DOTALL)
 _LITTER = {"thumbs.db", "desktop.ini", ".ds_store", "__macosx", "@eadir", "dicomdir"}
 # Downloads in progress, and the superpixel maps that lie among ISIC's images.
 _NOT_PHOTOS = (".part", ".partial", ".crdownload", ".filepart", ".tmp", "_superpixels.png")
@@ -37,8 +39,10 @@ def kind_of(name: str, head: Callable[[], bytes]) -> Kind | None:
     _, dot, ending = name.rpartition(".")
     if dot and (kind := _KINDS.get(ending.lower())):
         return kind
-    found = format_of(head())
-    return None if found is None else "dicom" if found == "DICOM" else "image"
+    start = head()
+    if found := format_of(start):
+        return "dicom" if found == "DICOM" else "image"
+    return "video" if _VIDEO.match(start) else None
 
 
 def kind_of_file(path: str) -> Kind | None:
