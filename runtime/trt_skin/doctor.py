@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import click
 
-from trt_skin.errors import TrtSkinError
+from trt_skin.errors import BundleError, TrtSkinError
 
 # What each optional package adds, by its distribution's name.
 _OPTIONAL = {
@@ -44,7 +44,7 @@ def doctor(context: click.Context, model: str | None) -> None:
     The exit status is 1 if something is broken, and 0 if it is only absent.
     """
     faults = 0
-    for findings in (_model(model), _packages(), _gpus(), _choice()):
+    for findings in (_model(model), _packages(), _gpus(), _choice(model)):
         for finding in findings:
             faults += finding.fault
             click.echo(f"{finding.topic:<24}{'PROBLEM: ' * finding.fault}{finding.text}")
@@ -120,21 +120,37 @@ def _gpus() -> Iterator[Finding]:
                 yield Finding("driver", "too old for CUDA 13: install 580 or later", fault=True)
 
 
-def _choice() -> Iterator[Finding]:
+def _choice(folder: str | None) -> Iterator[Finding]:
     from trt_skin.backends import auto_choices
 
     try:
         for choice in auto_choices():
             try:
-                farm = _farm(choice.name) if choice.device == "cuda" else "standard layers"
-            except TrtSkinError as error:
+                if choice.device == "cuda":  # opening it could mean minutes of building
+                    farm = _farm(choice.name)
+                    text = f"{choice.name} on cuda:0, {choice.precisions[0]}, FARM as {farm}"
+                else:
+                    text = _opened(choice.name, folder)
+            except (TrtSkinError, ImportError) as error:
                 yield Finding(choice.name, str(error), fault=True)
             else:
-                text = f"{choice.name} on {choice.device}, {choice.precisions[0]}, FARM as {farm}"
                 yield Finding("infer will use", text)
                 return
     except TrtSkinError as error:
         yield Finding("infer", str(error), fault=True)
+
+
+def _opened(backend: str, folder: str | None) -> str:
+    from contextlib import closing
+
+    from trt_skin.backends import open_backend
+    from trt_skin.bundle import Bundle
+
+    try:
+        with closing(open_backend(Bundle.open(folder), backend, ["cpu"])) as opened:
+            return str(opened)
+    except BundleError:  # reported above
+        return f"{backend} on cpu"
 
 
 def _farm(backend: str) -> str:

@@ -80,13 +80,13 @@ def test_doctor_names_the_gpus_and_how_farm_will_run(tiny_bundle, fake, name, fa
     fake.add_tensorrt(name)
     output = trt_skin("doctor", "--model", tiny_bundle.folder)
     assert output.count("Fake RTX, sm86, 8 GiB, driver for CUDA 13.0") == 2
-    assert f"tensorrt on cuda, fp16, FARM as {farm}" in output
+    assert f"tensorrt on cuda:0, fp16, FARM as {farm}" in output
 
 
 def test_doctor_with_no_gpu_finds_no_problem(tiny_bundle, fake):
     fake.driver.gpus = []
     output = trt_skin("doctor", "--model", tiny_bundle.folder)
-    assert "on cpu, fp32, FARM as standard layers" in output and "No problems found" in output
+    assert str(open_backend(tiny_bundle)) in output and "No problems found" in output
 
 
 def test_doctor_reports_each_fault_with_its_fix(fake, monkeypatch, tmp_path):
@@ -96,5 +96,5 @@ def test_doctor_reports_each_fault_with_its_fix(fake, monkeypatch, tmp_path):
     output = trt_skin("doctor", "--model", tmp_path, status=1)
     assert "is not a bundle" in output and "TensorRT 10.9 is older than 11" in output
     assert "pip uninstall onnxruntime onnxruntime-gpu, then pip install onnxruntime-gpu" in output
-    assert "torch on cuda, fp16, FARM as the fused kernel" in output
+    assert "torch on cuda:0, fp16, FARM as the fused kernel" in output
     assert "Problems found: 3" in output

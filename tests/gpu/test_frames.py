@@ -177,3 +177,13 @@ def test_turned_odd_and_damaged_files_fare_as_with_the_cpu_decoder(
             assert (model.backend.decode_jpeg(files[0]) is not None) == decode
     assert outcomes[0] == outcomes[1]
     assert [bool(each[0]) for each in outcomes[1]] == [False] * 4 + [True] * 2
+
+
+@pytest.mark.gpu
+def test_the_gpus_decoder_refuses_a_file_that_has_lost_its_middle(keep, device):
+    pytest.importorskip("nvidia.nvimgcodec")
+    whole = jpeg(640, 480)
+    damaged = whole[: len(whole) // 2] + whole[-2:]
+    with pytest.raises(ImageError, match="damaged"):
+        read_frame(damaged, SIZE)
+    assert keep(FrameMaker(device, SIZE, decode=True)).from_jpeg(damaged) is None

@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from typing import Any
 
 import torch
@@ -74,7 +74,11 @@ class Network:
         """`Stream.capture` through PyTorch, whose allocator must keep what a graph points at."""
         queue = torch.cuda.ExternalStream(stream.handle, self._device)
         graph, index = torch.cuda.CUDAGraph(), len(self._graphs)
-        with torch.cuda.graph(graph, self._pools[stream.handle], queue, "thread_local"):
+        capturing = torch.cuda.graph(graph, self._pools[stream.handle], queue, "thread_local")
+        with (
+            torch.cuda.stream(queue),
+            capturing,
+        ):  # alone, a failed capture keeps its stream current
             enqueue(stream)
         self._graphs.append(graph)
 
@@ -92,7 +96,8 @@ class Network:
     def release(self) -> None:
         self._graphs.clear()
         self._pipeline = None
-        torch.cuda.empty_cache()
+        with suppress(RuntimeError):  # a lost GPU has been reported already
+            torch.cuda.empty_cache()
 
 
 @contextmanager

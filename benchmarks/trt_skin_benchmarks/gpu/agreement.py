@@ -46,8 +46,8 @@ def main(job: Job) -> None:
     with trt_skin.load(job.bundle.folder, backend="onnxruntime", device="cpu") as model:
         expected = list(model.stream(job.images))
     names = ["torch"] if job.rehearse else [choice.name for choice in job.choices]
-    for name in {"tensorrt", "torch", "onnxruntime"} - {*names}:
-        job.skip(f"{name}: it is not installed for a GPU here")
+    for name in sorted({"tensorrt", "torch", "onnxruntime"} - {*names}):
+        job.skip(f"{name}: it needs a GPU, and its packages for one")
     trials = [(name, job.amount("fp16", "fp32"), False) for name in names]
     if names[0] != "onnxruntime" and True in job.decoders():
         trials.append((names[0], "fp16", True))

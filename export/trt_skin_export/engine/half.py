@@ -1,4 +1,4 @@
-"""The fp16 graph: the networks and the crop in fp16; the box, the head and the outputs in fp32."""
+"""The 16-bit graphs: the networks and the crop are halved; the box, head and outputs are not."""
 
 import numpy as np
 import onnx
@@ -9,14 +9,15 @@ from trt_skin_export.engine.editing import constants, replace_all, set_constant
 
 HALF_SCOPES = ("input/", "segmenter/", "crop/", "backbone/")
 
-FLOAT, HALF = TensorProto.FLOAT, TensorProto.FLOAT16
+FLOAT = TensorProto.FLOAT
+HALF_TYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 _FP32_ONLY = ("Range", "Constant", "ConstantOfShape")  # their readers cast what they give
 _FP32_INPUTS = {("Resize", 1), ("Resize", 2)}  # the region and the scales
 
 
-def to_half(model: onnx.ModelProto) -> None:
+def to_half(model: onnx.ModelProto, precision: str) -> None:
     """Retype the nodes in `HALF_SCOPES`, with a Cast wherever a tensor meets the other type."""
-    graph = model.graph
+    graph, narrow = model.graph, HALF_TYPES[precision]
     weights = constants(graph)
     types = dict.fromkeys(_float_tensors(model), FLOAT)
     outputs = {output.name for output in graph.output}
@@ -26,11 +27,11 @@ def to_half(model: onnx.ModelProto) -> None:
     def as_type(name: str, wanted: int, scope: str) -> str:
         if types.get(name, wanted) == wanted:
             return name
-        copy = f"{name}.{'fp16' if wanted == HALF else 'fp32'}"
+        copy = f"{name}.{precision if wanted == narrow else 'fp32'}"
         if copy not in copies:
             copies.add(copy)
             if name in weights:
-                set_constant(graph, copy, _halved(name, weights[name]))
+                set_constant(graph, copy, _halved(name, weights[name], precision))
             else:
                 nodes.append(helper.make_node("Cast", [name], [copy], f"{scope}/{copy}", to=wanted))
         return copy
@@ -41,19 +42,19 @@ def to_half(model: onnx.ModelProto) -> None:
         for index, name in enumerate(node.input):
             if node.op_type not in ("Cast", "Shape"):  # these two read any type
                 keep = not half or (node.op_type, index) in _FP32_INPUTS
-                node.input[index] = as_type(name, FLOAT if keep else HALF, scope)
+                node.input[index] = as_type(name, FLOAT if keep else narrow, scope)
         nodes.append(node)
         for index, name in enumerate(node.output):
             if not half or name not in types:
                 continue
             if node.op_type == "Cast":
-                next(each for each in node.attribute if each.name == "to").i = HALF
+                next(each for each in node.attribute if each.name == "to").i = narrow
             if name in outputs:
-                node.output[index] = inner = f"{name}.fp16"
+                node.output[index] = inner = f"{name}.{precision}"
                 copies.add(inner)
                 nodes.append(helper.make_node("Cast", [inner], [name], f"{scope}/{name}", to=FLOAT))
             else:
-                types[name] = HALF
+                types[name] = narrow
     replace_all(graph.node, nodes)
 
 
@@ -64,7 +65,8 @@ def _float_tensors(model: onnx.ModelProto) -> list[str]:
     return names + [tensor.name for tensor in graph.initializer if tensor.data_type == FLOAT]
 
 
-def _halved(name: str, value: np.ndarray) -> np.ndarray:
-    if np.abs(value[np.isfinite(value)]).max(initial=0) > np.finfo(np.float16).max:
+def _halved(name: str, value: np.ndarray, precision: str) -> np.ndarray:
+    largest = np.abs(value[np.isfinite(value)]).max(initial=0)
+    if precision == "fp16" and largest > np.finfo(np.float16).max:
         raise BackendError(f"the constant {name} is too large for fp16: use precision fp32")
-    return value.astype(np.float16)
+    return value.astype(helper.tensor_dtype_to_np_dtype(HALF_TYPES[precision]))

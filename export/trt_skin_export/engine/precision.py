@@ -10,10 +10,10 @@ with needs_extra("rtx"):
     import onnx
 
 from trt_skin_export.engine.editing import constants, prune, set_constant
-from trt_skin_export.engine.half import to_half
+from trt_skin_export.engine.half import HALF_TYPES, to_half
 from trt_skin_export.engine.quantise import to_int8
 
-PRECISIONS = ("fp16", "fp32", "int8")
+PRECISIONS = ("fp16", "fp32", "int8", "bf16")  # bf16 is for OpenVINO: opset 18 has no such Conv
 
 
 def derive_graph(bundle: Bundle, precision: str) -> bytes:
@@ -22,8 +22,8 @@ def derive_graph(bundle: Bundle, precision: str) -> bytes:
         raise BackendError(f"there is no {precision} graph: choose from {', '.join(PRECISIONS)}")
     model = onnx.load(bundle.graph_path)
     _widen_weights(model.graph)
-    if precision == "fp16":
-        to_half(model)
+    if precision in HALF_TYPES:
+        to_half(model, precision)
     elif precision == "int8":
         if not bundle.metadata.int8_ranges:
             raise BackendError(f"{bundle.folder} has no int8 ranges: use fp16, or export it again")

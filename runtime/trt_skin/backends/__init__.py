@@ -31,7 +31,7 @@ CHOICES = (  # the fastest first
     Choice("tensorrt", "cuda", ("fp16", "fp32", "int8")),
     Choice("torch", "cuda", ("fp16", "fp32")),
     Choice("onnxruntime", "cuda", ("fp16", "fp32", "int8")),
-    Choice("openvino", "cpu", ("fp32", "bf16")),
+    Choice("openvino", "cpu", ("bf16", "fp32")),
     Choice("onnxruntime", "cpu", ("fp32", "int8")),
 )
 NAMES = ("auto", "tensorrt", "onnxruntime", "openvino", "torch")

@@ -187,7 +187,7 @@ class Device:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         address = self.own(call("cuMemHostAlloc", size, 0), "cuMemFreeHost")
         memory = (ctypes.c_uint8 * size).from_address(int(address))
-        return np.frombuffer(memory, dtype).reshape(shape)
+        return np.frombuffer(memoryview(memory), dtype).reshape(shape)
 
     def kernel(self, ptx: bytes, name: str) -> Any:
         module = self.own(call("cuModuleLoadData", ptx + b"\0"), "cuModuleUnload")

@@ -72,6 +72,7 @@ class Engine:
             # Left lazy, it would still be running its slow stand-in kernels when we capture.
             eager = trt.DynamicShapesKernelSpecializationStrategy.EAGER
             self._config.dynamic_shapes_kernel_specialization_strategy = eager
+            self._config.cuda_graph_strategy = trt.CudaGraphStrategy.DISABLED  # we capture our own
             self._kernels = self._config.create_runtime_cache()
             self._kernels_path = local_state(self.file, self._device, ".kernels")
             with suppress(OSError):  # a stale cache is refused, and the kernels compiled again

@@ -77,7 +77,7 @@ class _Slot:
             if isinstance(frame, GpuFrame):
                 self.stream.copy(target.rows(row, row + 1), frame.array)
                 continue
-            came = (np.shape(frame), getattr(frame, "dtype", None))
+            came = (getattr(frame, "shape", None), getattr(frame, "dtype", None))
             if came != (staged.shape[1:], staged.dtype):
                 raise ValueError(f"a frame must be uint8 {staged.shape[1:]}, and this is {came}")
             staged[row] = frame

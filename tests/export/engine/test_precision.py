@@ -11,7 +11,7 @@ from trt_skin.errors import BackendError
 from trt_skin.gpu.verify import LIMITS, Gap
 from trt_skin.samples import draw
 from trt_skin_export.engine.half import to_half
-from trt_skin_export.engine.precision import PRECISIONS, derive_graph
+from trt_skin_export.engine.precision import derive_graph
 from trt_skin_export.engine.turing import without_head_products
 from trt_skin_kernels import OP_TYPE
 
@@ -32,7 +32,7 @@ def typed(bundle, precision):
     return graph, types | {tensor.name: tensor.data_type for tensor in graph.initializer}
 
 
-@pytest.mark.parametrize("precision", PRECISIONS)
+@pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
 def test_each_precision_answers_as_the_stored_graph_does(tiny_bundle, precision):
     found = run(derive_graph(tiny_bundle, precision), tiny_bundle)
     gap = Gap.between(found, run(tiny_bundle.graph_path, tiny_bundle))
@@ -53,6 +53,19 @@ def test_fp16_halves_the_networks_and_spares_the_box_and_the_head(tiny_bundle):
     spared = [node for node in graph.node if node.name.startswith(("box/", "head/"))]
     assert len(spared) > 20
     assert TensorProto.FLOAT16 not in {types[name] for node in spared for name in node.output}
+
+
+def test_bf16_is_the_fp16_graph_in_the_other_type(tiny_bundle):
+    fp16, bf16 = (
+        onnx.load_from_string(derive_graph(tiny_bundle, p)).graph for p in ("fp16", "bf16")
+    )
+    swap = {TensorProto.FLOAT16: TensorProto.BFLOAT16}
+
+    def types(graph):
+        casts = [node.attribute[0].i for node in graph.node if node.op_type == "Cast"]
+        return casts + [tensor.data_type for tensor in graph.initializer]
+
+    assert [swap.get(each, each) for each in types(fp16)] == types(bf16) != types(fp16)
 
 
 def test_int8_is_symmetric_by_channel_and_spares_the_sensitive_layers(tiny_bundle):
@@ -86,7 +99,7 @@ def test_turings_head_has_no_matrix_product_and_the_same_answers(tiny_bundle):
 
 def test_what_cannot_be_derived_says_why(tiny_bundle):
     with pytest.raises(BackendError, match="choose from fp16, fp32, int8"):
-        derive_graph(tiny_bundle, "bf16")
+        derive_graph(tiny_bundle, "fp8")
     bare = replace(tiny_bundle, metadata=replace(tiny_bundle.metadata, int8_ranges={}))
     with pytest.raises(BackendError, match="no int8 ranges"):
         derive_graph(bare, "int8")
@@ -97,4 +110,4 @@ def test_a_constant_that_would_overflow_fp16_is_refused():
     node = helper.make_node("Mul", ["x", "big"], ["y"], "backbone/Mul")
     big = numpy_helper.from_array(np.float32([1e6]), "big")
     with pytest.raises(BackendError, match="big is too large for fp16"):
-        to_half(helper.make_model(helper.make_graph([node], "g", [x], [y], [big])))
+        to_half(helper.make_model(helper.make_graph([node], "g", [x], [y], [big])), "fp16")

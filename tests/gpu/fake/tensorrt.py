@@ -19,9 +19,11 @@ from trt_skin_kernels import DOMAIN
 
 RTX_ONLY = (
     "ComputeCapability",
+    "CudaGraphStrategy",
     "DynamicShapesKernelSpecializationStrategy",
     "IRuntimeCache",
     "create_runtime_cache",
+    "cuda_graph_strategy",
     "dynamic_shapes_kernel_specialization_strategy",
     "num_compute_capabilities",
     "set_compute_capability",
@@ -67,7 +69,8 @@ class Part(Strict):
         return super().__getattribute__(name)
 
     def __setattr__(self, name, value):
-        getattr(self, name) if name in RTX_ONLY else None
+        if name in RTX_ONLY and not self._module.rtx:
+            raise AttributeError(name)
         super().__setattr__(name, value)
 
     def _fail(self, message, result=False):
@@ -224,6 +227,7 @@ class EngineInspector(Part):
 
 
 class IRuntimeConfig(Part):
+    cuda_graph_strategy = None
     dynamic_shapes_kernel_specialization_strategy = SimpleNamespace(name="LAZY")
 
     def set_execution_context_allocation_strategy(self, strategy):
