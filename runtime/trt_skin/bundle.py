@@ -40,6 +40,15 @@ class Metadata:
     int8_ranges: dict[str, list[float]] = field(default_factory=dict)  # tensor: [low, high]
     hashes: dict[str, str] = field(default_factory=dict)  # file name: SHA-256
 
+    def check(self) -> None:
+        """Raise `ValueError` if the fields contradict each other."""
+        if len(self.label_weights) != len(set(self.classes)):
+            raise ValueError("each class needs its own name and label weight")
+        if not set(self.malignant) <= set(self.classes):
+            raise ValueError("a malignant class is not among the classes")
+        if self.frame_size != self.network["classifier"]["frame_size"]:
+            raise ValueError("the frame size is not the network's")
+
 
 @dataclass(frozen=True)
 class Bundle:
@@ -59,6 +68,7 @@ class Bundle:
                     f"{FORMAT_VERSION}: upgrade trt-skin"
                 )
             metadata = Metadata(**{**fields, "thresholds": Thresholds(**fields["thresholds"])})
+            metadata.check()
         except OSError as error:
             raise BundleError(
                 f"{folder} is not a bundle ({METADATA}: {error.strerror}): "

@@ -6,7 +6,6 @@ import numpy as np
 import torch
 from numpy.random import Generator
 from numpy.typing import NDArray
-from sklearn.metrics import recall_score, roc_auc_score
 from torch import Tensor, nn
 from torch.nn import functional as F
 
@@ -14,9 +13,12 @@ from trt_skin_training.data import augment
 from trt_skin_training.data.dataset import Dataset, class_names, select
 from trt_skin_training.data.frames import Frames
 from trt_skin_training.devices import as_batch
+from trt_skin_training.evaluation.figures import auc
 from trt_skin_training.loop import Task, balanced, growing_size
 from trt_skin_training.networks.backbone import Backbone
 from trt_skin_training.networks.crop import Box, Crop, Sampling
+
+MIXUP = 0.25
 
 
 def true_boxes(frames: Frames) -> Tensor:
@@ -26,7 +28,7 @@ def true_boxes(frames: Frames) -> Tensor:
 
 
 class ClassifierTask(Task):
-    """Square-root class weights draw the samples, and again weigh the loss's logits."""
+    """Rare classes are drawn more often, by the square root of their rarity."""
 
     def __init__(self, backbone: Backbone, datasets: list[Dataset]) -> None:
         self.config = backbone.config
@@ -39,7 +41,7 @@ class ClassifierTask(Task):
             for samples in (train, val)
         )
         self.weights = balanced(list(self.train_labels), 0.5)
-        self.log_prior = torch.tensor(np.bincount(self.train_labels, self.weights)).float().log()
+        self.targets = F.one_hot(torch.from_numpy(self.train_labels)).float()
         linear = nn.Linear(backbone.feature_size, len(classes))
         self.model = nn.Sequential(backbone, nn.Dropout(0.2), linear)
         self.recipe = {
@@ -52,7 +54,9 @@ class ClassifierTask(Task):
     def batch(self, indices: NDArray[np.int64], rng: Generator, done: float) -> list[Tensor]:
         size = growing_size(self.config.crop_size, done)
         crops = [self._augmented(index, size, rng) for index in indices]
-        return [as_batch(crops), torch.from_numpy(self.train_labels[indices])]
+        # Mixup: blending each crop and its target with a neighbour's delays memorising.
+        share = float(rng.beta(MIXUP, MIXUP))
+        return [x.lerp(x.roll(1, 0), share) for x in (as_batch(crops), self.targets[indices])]
 
     def _augmented(self, index: int, size: int, rng: Generator) -> NDArray:
         image = augment.degrade(rng, self.train.images[index])
@@ -60,11 +64,11 @@ class ClassifierTask(Task):
             image = augment.vignette(rng, image)
         zoom = np.exp(rng.uniform(-0.15, 0.3))
         view = augment.random_view(rng, self.train_boxes[index], zoom, len(image), size)
-        return augment.recolour(rng, augment.warp(image, view, size), rng.uniform(0.2, 1.0))
+        crop = augment.recolour(rng, augment.warp(image, view, size), rng.uniform(0.1, 0.9))
+        return augment.erase(rng, crop) if rng.random() < 0.3 else crop
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        logits = outputs + self.log_prior.to(outputs.device)
-        return F.cross_entropy(logits, targets, label_smoothing=0.03)
+        return F.cross_entropy(outputs, targets)
 
     def validate(self, model: nn.Module, device: torch.device) -> dict[str, float]:
         sampling = Sampling(self.config.frame_size, self.config.crop_size)
@@ -74,11 +78,11 @@ class ClassifierTask(Task):
             crops = Crop()(as_batch(self.val.images[part]), sampling(self.val_boxes[part]))
             logits.append(model(crops.to(device, memory_format=torch.channels_last)))
         p, true = torch.cat(logits).softmax(1).cpu().numpy(), self.val_labels
-        present = np.unique(true)
-        recall = recall_score(true, p.argmax(1), labels=present, average="macro")
+        right, present, even = p.argmax(1) == true, np.unique(true), np.ones((1, len(true)))
         return {
-            "accuracy": float(np.mean(p.argmax(1) == true)),
-            "balanced_accuracy": float(recall),
-            # The mean AUC over classes: with few rare cases it is far steadier than recall.
-            "score": float(np.mean([roc_auc_score(true == c, p[:, c]) for c in present])),
+            "accuracy": float(right.mean()),
+            "balanced_accuracy": float(np.mean([right[true == c].mean() for c in present])),
+            "mean_auc": float(np.mean([auc(even, p[:, c], true == c) for c in present])),
+            # The log likelihood, weighted as in training: far steadier than a rare class's recall.
+            "score": float(np.log(p[np.arange(len(p)), true] + 1e-6) @ balanced(list(true), 0.5)),
         }

@@ -7,9 +7,10 @@ from pathlib import Path
 from typing import Any
 
 import click
+from click.core import ParameterSource
 
 from trt_skin.errors import needs_extra
-from trt_skin_training.configs import SEGMENTER_PRESETS, ClassifierConfig
+from trt_skin_training.configs import SEGMENTER_PRESETS, ClassifierConfig, SegmenterConfig
 
 POSITIVE = click.IntRange(min=1)
 DATA = click.argument("data", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
@@ -47,7 +48,9 @@ def run_options(epochs: int, batch_size: int, rate: float) -> Callable[[Any], An
         click.option("--learning-rate", type=click.FloatRange(0, min_open=True), default=rate),
         click.option("--seed", type=click.IntRange(min=0), default=0),
         click.option("--device", help="cpu or cuda:N.  [default: a GPU if there is one]"),
-        click.option("--resume", is_flag=True, help="Go on after the last finished epoch."),
+        click.option(
+            "--resume", is_flag=True, help="Go on after the last epoch; --epochs may change."
+        ),
         click.option(
             "--init",
             metavar="BUNDLE",
@@ -67,6 +70,13 @@ def given(options: dict[str, Any], *names: str) -> dict[str, Any]:
     if shape and options["init"]:
         raise click.UsageError("--init fixes the network's shape: drop the options that set it")
     return shape
+
+
+def start(config: SegmenterConfig | ClassifierConfig, options: dict[str, Any]) -> None:
+    with needs_extra("train"):
+        from trt_skin_training import runs
+    source = click.get_current_context().get_parameter_source("epochs")
+    runs.train(config, new_length=source is not ParameterSource.DEFAULT, **options)
 
 
 def parse_widths(text: str) -> tuple[int, ...]:
@@ -99,13 +109,11 @@ def segmenter(**options: Any) -> None:
     sizes = ("frame_size", "size", "widths", "encoder", "first_stride", "subpixels")
     shape = given(options, "preset", *sizes, "scfc", "fsf", "farm", "aggregation")
     config = replace(SEGMENTER_PRESETS[shape.pop("preset", "shipped")], **shape)
-    with needs_extra("train"):
-        from trt_skin_training import runs
-    runs.train(config, **options)
+    start(config, options)
 
 
 @train.command(context_settings={"show_default": True})
-@run_options(epochs=40, batch_size=32, rate=1e-3)
+@run_options(epochs=28, batch_size=32, rate=5e-4)
 @click.option("--backbone", help=f"A timm network.  [default: {ClassifierConfig.backbone}]")
 @click.option("--crop-size", type=click.IntRange(min=32), help="Side of the backbone's input.")
 def classifier(**options: Any) -> None:
@@ -116,6 +124,4 @@ def classifier(**options: Any) -> None:
       trt-skin train classifier ham10000/manifest.csv -o runs/classifier
     """
     config = ClassifierConfig(**given(options, "backbone", "frame_size", "crop_size"))
-    with needs_extra("train"):
-        from trt_skin_training import runs
-    runs.train(config, **options)
+    start(config, options)

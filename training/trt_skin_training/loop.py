@@ -90,8 +90,11 @@ class Trainer:
         self.steps = math.ceil(len(task.weights) / schedule.batch_size)
         self.history: list[dict[str, float]] = []
 
-    def resume(self) -> None:
+    def resume(self, new_length: bool) -> None:
+        """Take up the saved state. With `new_length`, the cycle may now end at another epoch."""
         saved = Checkpoint.read(self.folder / LAST, self.recipe["kind"])
+        if new_length:
+            saved.recipe["schedule"]["epochs"] = self.schedule.epochs
         if changed := [key for key in self.recipe if self.recipe[key] != saved.recipe.get(key)]:
             raise TrtSkinError(
                 f"the run in {self.folder} had another {' and '.join(changed)}: "

@@ -29,6 +29,7 @@ def train(
     *,
     device: str | None = None,
     resume: bool = False,
+    new_length: bool = False,
     init: str | None = None,
     pretrained: bool = True,
     **settings: Any,
@@ -60,5 +61,5 @@ def train(
 
     trainer = Trainer(task, schedule, folder, where)
     if started:
-        trainer.resume()
+        trainer.resume(new_length)
     trainer.run()

@@ -53,6 +53,14 @@ def vignette(rng: Generator, image: NDArray) -> NDArray:
     return cv2.multiply(image, cv2.merge([light] * 3), dtype=cv2.CV_8U)
 
 
+def erase(rng: Generator, image: NDArray) -> NDArray:
+    """Cover a patch with the mean colour, in place."""
+    height, width = (rng.uniform(0.15, 0.4, 2) * len(image)).astype(int)
+    top, left = rng.integers(len(image) - height), rng.integers(len(image) - width)
+    image[top : top + height, left : left + width] = cv2.mean(image)[:3]
+    return image
+
+
 def blank(rng: Generator, size: int) -> NDArray:
     """One colour under faint or heavy noise: a frame with no lesion."""
     spread = 80 * rng.random() ** 3

@@ -17,7 +17,10 @@ from trt_skin_training.data.samples import Sample
 
 
 def read_mask(path: Path) -> NDArray[np.bool_]:
-    """An upright mask, whether saved as 0/1, 0/255, 16 bits, a palette or RGB."""
+    """An upright mask, whether saved as 0/1, 0/255, 16 bits, a palette or RGB.
+
+    The lesion is the opaque part if some is transparent, and otherwise the brighter part.
+    """
     try:
         with Image.open(path) as file:
             image = ImageOps.exif_transpose(file)
@@ -27,8 +30,10 @@ def read_mask(path: Path) -> NDArray[np.bool_]:
         values = np.asarray(image)
     else:
         colours = np.asarray(image.convert("RGBA"))
-        values = colours[..., :3].max(2) * (colours[..., 3] > 127)
-    return values > values.max() / 2
+        alpha = colours[..., 3]
+        values = alpha if alpha.min() < alpha.max() else colours[..., :3].max(2)
+    low, high = float(values.min()), float(values.max())
+    return values > ((low + high) / 2 if low < high else 0)
 
 
 def frame_of(sample: Sample, size: int) -> Decoded:

@@ -1,5 +1,6 @@
 """Labels and groups in a table's row, in the forms that manifests and the public sets use."""
 
+import re
 from collections.abc import Sequence
 from pathlib import Path
 
@@ -38,8 +39,8 @@ def malignant_among(classes: list[str], named: Sequence[str] = ()) -> list[str]:
 
 
 def _marked(row: Row, columns: dict[str, str], table: Path) -> str | None:
-    values = {name: row.cells[key].replace(",", ".").rstrip("0.") for key, name in columns.items()}
-    marked = [name for name, value in values.items() if value]
+    values = {name: re.sub(r"[.,]0*$", "", row.cells[key]) for key, name in columns.items()}
+    marked = [name for name, value in values.items() if value not in ("", "0")]
     if len(marked) > 1 or any(values[name] != "1" for name in marked):
         raise TableError(
             f"{table}, line {row.line}: the class columns must hold one 1 and otherwise 0"

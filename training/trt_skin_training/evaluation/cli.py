@@ -6,7 +6,6 @@ from typing import Any
 import click
 
 from trt_skin.backends import NAMES, PRECISIONS
-from trt_skin.errors import needs_extra
 
 
 @click.command(context_settings={"show_default": True})
@@ -33,6 +32,6 @@ def evaluate(**options: Any) -> None:
     Example:
       trt-skin evaluate ham10000/manifest.csv --by sex -o scores
     """
-    with needs_extra("evaluate"):
-        from trt_skin_training.evaluation import run
+    from trt_skin_training.evaluation import run
+
     run.evaluate(**options)

@@ -1,12 +1,12 @@
 """The evaluation's HTML page: plots, tables and the worst cases."""
 
 from collections.abc import Iterator, Sequence
+from itertools import cycle
 from typing import Any
 
 import cv2
 import numpy as np
-from matplotlib.axes import Axes
-from sklearn.metrics import roc_curve
+from leather import Chart
 
 from trt_skin_training import pages
 from trt_skin_training.data.frames import frame_of, read_mask
@@ -40,32 +40,45 @@ def page(report: dict[str, Any], samples: Sequence[Sample], scored: Scored) -> b
         report=report,
         sections=sections(report["figures"]),
         headline=[name for name in HEADLINE if name in report["figures"]],
-        plots=[pages.embed_plot(axes) for axes in _plots(scored)],
+        plots=[pages.embed_plot(chart) for chart in _plots(scored)],
         worst=worst,
     )
 
 
-def _plots(scored: Scored) -> Iterator[Axes]:
+def _plots(scored: Scored) -> Iterator[Chart]:
     if np.isfinite(ious := scored.ious()).any():
-        axes = pages.new_plot("Overlap with the true mask", "IoU", "images", 3.8)
-        axes.hist(ious[np.isfinite(ious)], bins=25, range=(0, 1))
-        yield axes
-    known = scored.answers[scored.answers.true_label >= 0]
+        chart = pages.new_plot("Overlap with the true mask", "IoU", "share of images above it")
+        steps = np.linspace(0, 1, 101)
+        above = (ious[np.isfinite(ious)] >= steps[:, None]).mean(1)
+        chart.add_line(_points(steps, above), stroke_color=pages.COLOURS[0])
+        yield _unit_square(chart)
+    known = scored.answers[(scored.answers.true_label >= 0) & (scored.answers.label >= 0)]
     if len(present := np.unique(known.true_label)) < 2:
         return
-    axes = pages.new_plot("Each class against the rest", "1 - specificity", "sensitivity", 3.8)
-    for c in present:
-        curve = roc_curve(known.true_label == c, known.probabilities[:, c])[:2]
-        axes.plot(*curve, label=pages.plain(scored.model.bundle.metadata.classes[c]))
-    axes.legend(frameon=False)
-    yield axes
+    chart = pages.new_plot("Each class against the rest", "1 - specificity", "sensitivity")
+    for c, colour in zip(present, cycle(pages.COLOURS)):
+        scores, true = known.probabilities[:, c], known.true_label == c
+        cuts = np.append(np.inf, np.quantile(scores, np.linspace(1, 0, 400)))[:, None]
+        curve = _points((scores[~true] >= cuts).mean(1), (scores[true] >= cuts).mean(1))
+        chart.add_line(curve, name=scored.model.bundle.metadata.classes[c], stroke_color=colour)
+    yield _unit_square(chart)
     confidence, right, bins = confidence_bins(known)
-    bins = bins[:, bins.any(0)]
-    axes = pages.new_plot("Calibration", "top probability", "share right", 3.8)
-    axes.plot([0, 1], [0, 1], color="grey", linewidth=1)
-    counts = bins.sum(0)
-    axes.scatter(confidence @ bins / counts, right @ bins / counts, 8 + 200 * counts / counts.sum())
-    yield axes
+    shares = bins[:, bins.any(0)] / bins.sum(0)[bins.any(0)]
+    chart = pages.new_plot("Calibration", "top probability", "share right")
+    chart.add_line([(0, 0), (1, 1)], name="ideal", stroke_color="#aaaaaa", width=1)
+    dots = _points(confidence @ shares, right @ shares)
+    chart.add_dots(dots, name="measured", fill_color=pages.COLOURS[0])
+    yield _unit_square(chart)
+
+
+def _points(x: np.ndarray, y: np.ndarray) -> list[list[float]]:
+    return np.column_stack([x, y]).round(4).tolist()
+
+
+def _unit_square(chart: Chart) -> Chart:
+    chart.add_x_scale(0, 1)
+    chart.add_y_scale(0, 1)
+    return chart
 
 
 def _case(sample: Sample, scored: Scored, caption: str) -> dict[str, str]:

@@ -4,9 +4,10 @@ import base64
 import io
 from typing import Any
 
+import leather
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
-from matplotlib.axes import Axes
-from matplotlib.figure import Figure
+
+COLOURS = ["#1f77b4", "#d95f02", "#1b9e77", "#7570b3", "#e7298a", "#a6761d", "#666666", "#e6ab02"]
 
 
 def render(package: str, template: str, **values: Any) -> bytes:
@@ -16,22 +17,16 @@ def render(package: str, template: str, **values: Any) -> bytes:
     return environment.get_template(template).render(**values).encode(errors="backslashreplace")
 
 
-def new_plot(title: str, x: str, y: str, width: float = 4.4) -> Axes:
-    axes = Figure(figsize=(width, 3.4), layout="constrained").subplots()
-    axes.set(title=title, xlabel=x, ylabel=y)
-    axes.spines[["top", "right"]].set_visible(False)
-    return axes
+def new_plot(title: str, x: str, y: str | None = None) -> leather.Chart:
+    chart = leather.Chart(title)
+    chart.add_x_axis(name=x)
+    chart.add_y_axis(name=y)
+    return chart
 
 
-def plain(text: str) -> str:
-    """Text that Matplotlib will not read as mathematics, or hide from a legend."""
-    return " " * text.startswith("_") + text.replace("$", r"\$")
-
-
-def embed_plot(axes: Axes) -> dict[str, str]:
-    assert isinstance(axes.figure, Figure)
-    axes.figure.savefig(file := io.BytesIO(), format="svg", metadata={"Date": None})
-    return {"title": axes.get_title(), "source": data_uri(file.getvalue(), "image/svg+xml")}
+def embed_plot(chart: leather.Chart, width: int = 390, height: int = 360) -> dict[str, str]:
+    chart.to_svg(file := io.StringIO(), width, height)
+    return {"title": chart._title, "source": data_uri(file.getvalue().encode(), "image/svg+xml")}
 
 
 def data_uri(content: bytes, kind: str) -> str:

@@ -1,0 +1,196 @@
+from collections import Counter
+
+import numpy as np
+import pytest
+from PIL import Image
+
+from trt_skin.errors import TrtSkinError
+from trt_skin_training.data.dataset import load_dataset
+from trt_skin_training.data.frames import Frames, read_mask
+
+SHAPE = np.zeros((6, 8), bool)
+SHAPE[1:4, 2:7] = True
+
+
+def lay_out(folder, files):
+    """Write text files from a dict, and a picture for each name that has no text."""
+    for name, text in files.items():
+        path = folder / name
+        path.parent.mkdir(parents=True, exist_ok=True)
+        if text is None:
+            Image.fromarray(SHAPE.astype(np.uint8) * 255).save(path)
+        else:
+            path.write_bytes(text.encode())
+    return folder
+
+
+def pictures(*names):
+    return dict.fromkeys(names)
+
+
+def found(folder):
+    samples = load_dataset(folder).samples
+    return {s.image.name: (s.mask and s.mask.name, s.label) for s in samples}
+
+
+def palette(colours):
+    image = Image.fromarray(SHAPE.astype(np.uint8))
+    image.putpalette(colours)
+    return image
+
+
+@pytest.mark.parametrize(
+    "image",
+    [
+        Image.fromarray(SHAPE),
+        Image.fromarray(SHAPE.astype(np.uint8)),
+        Image.fromarray(SHAPE.astype(np.uint8) * 255),
+        Image.fromarray(SHAPE.astype(np.uint16) * 65535),
+        palette([0, 0, 0, 128, 0, 0]),
+        palette([68, 1, 84, 253, 231, 37]),
+        Image.fromarray((SHAPE[..., None] * [0, 0, 200]).astype(np.uint8)),
+        Image.fromarray((SHAPE[..., None] * [0, 0, 0, 255] + [255, 255, 255, 0]).astype(np.uint8)),
+        Image.fromarray((SHAPE[..., None] * [0, 0, 0, 255]).astype(np.uint8)),
+        Image.fromarray((SHAPE[..., None] * [1, 1, 1, 0] + [0, 0, 0, 255]).astype(np.uint8)),
+    ],
+)
+def test_a_mask_reads_the_same_however_it_was_saved(image, tmp_path):
+    image.save(tmp_path / "mask.png")
+    np.testing.assert_array_equal(read_mask(tmp_path / "mask.png"), SHAPE)
+
+
+def test_a_mask_of_another_size_is_refused(tmp_path):
+    lay_out(tmp_path, {"a.png": None, "manifest.csv": "image,mask\na.png,m.png\n"})
+    Image.fromarray(SHAPE.T).save(tmp_path / "m.png")
+    with pytest.raises(TrtSkinError, match=r"is 6×8, but its upright image is 8×6"):
+        Frames(load_dataset(tmp_path).samples, 8)
+
+
+def test_a_manifest_from_excel_reads_as_the_clean_one(tmp_path):
+    clean = "image,mask,label,split\nx/a.png,m.png,MEL,train\nx/b.png,,MEL,val\n"
+    excel = (
+        "\ufeffOur clinic;;;\r\nImage;Mask;Label;Split\r\n"
+        "x\\a.png;m.png;mel;Training\r\n;;;\r\nx/b.png;; MEL ;VALIDATION\r\n"
+    )
+    lay_out(tmp_path, {**pictures("x/a.png", "x/b.png", "m.png"), "a.csv": clean, "b.csv": excel})
+    for name in ("a.csv", "b.csv"):
+        assert found(tmp_path / name) == {"a.png": ("m.png", "MEL"), "b.png": (None, "MEL")}
+        assert [s.split for s in load_dataset(tmp_path / name).samples] == ["train", "val"]
+
+
+@pytest.mark.parametrize(
+    ("manifest", "cause"),
+    [
+        ("image,group,split\na.png,g,train\nb.png,g,test", "group 'g' is in both train and test"),
+        ("image,group,split\na.png,g,train\n./a.png,h,val", "a.png is in both train and val"),
+        ("image,split\na.png,train\nb.png,", "line 3: the split is ''"),
+        ("image\nmissing.png", "line 2: the image 'missing.png' is not a file"),
+        ("image,MEL,NV\na.png,1,1", "line 2: the class columns must hold one 1"),
+        ("image,MEL,NV\na.png,10,0", "line 2: the class columns must hold one 1"),
+        ("label\nMEL", "lists no images"),
+    ],
+)
+def test_a_wrong_manifest_is_refused_with_its_cause(manifest, cause, tmp_path):
+    lay_out(tmp_path, {**pictures("a.png", "b.png"), "manifest.csv": manifest})
+    with pytest.raises(TrtSkinError, match=cause):
+        load_dataset(tmp_path)
+
+
+def test_without_a_split_column_whole_groups_are_split_in_each_class_in_any_order(tmp_path):
+    rows = [f"{i}.png,{'rare' if i < 20 else 'common'},g{i // 2}" for i in range(100)]
+    lay_out(tmp_path, {f"{i}.png": "" for i in range(100)})
+    splits = []
+    for order in (rows, rows[::-1]):
+        (tmp_path / "manifest.csv").write_text("\n".join(["image,label,group", *order]))
+        samples = load_dataset(tmp_path).samples
+        splits.append({(s.group, s.split) for s in samples})
+    assert splits[0] == splits[1] and len(splits[0]) == 50
+    assert Counter(s.split for s in samples if s.label == "rare") == {
+        "train": 14,
+        "val": 2,
+        "test": 4,
+    }
+
+
+def test_isic_2016(tmp_path):
+    part = "ISBI2016_ISIC_Part1"
+    files = pictures(
+        f"{part}_Training_Data/ISIC_0000001.jpg",
+        f"{part}_Training_GroundTruth/ISIC_0000001_Segmentation.png",
+        f"{part}_Test_Data/ISIC_0000002.jpg",
+        f"{part}_Test_GroundTruth/ISIC_0000002_Segmentation.png",
+    )
+    files["ISBI2016_ISIC_Part3_Training_GroundTruth.csv"] = "ISIC_0000001,benign\r\n"
+    files["ISBI2016_ISIC_Part3_Test_GroundTruth.csv"] = "ISIC_0000002,1.0\n"
+    assert found(lay_out(tmp_path, files)) == {
+        "ISIC_0000001.jpg": ("ISIC_0000001_Segmentation.png", "benign"),
+        "ISIC_0000002.jpg": ("ISIC_0000002_Segmentation.png", "malignant"),
+    }
+    assert [s.split for s in load_dataset(tmp_path).samples] == ["test", "train"]
+
+
+def test_isic_2017(tmp_path):
+    files = pictures(
+        "ISIC-2017_Training_Data/ISIC_1.jpg",
+        "ISIC-2017_Training_Data/ISIC_1_superpixels.png",
+        "ISIC-2017_Training_Part1_GroundTruth/ISIC_1_segmentation.png",
+        "ISIC-2017_Validation_Data/ISIC_2.jpg",
+        "ISIC-2017_Test_v2_Data/ISIC_3.jpg",
+    ) | {
+        "__MACOSX/ISIC-2017_Training_Data/._ISIC_1.jpg": "",
+        "ISIC-2017_Training_Data/metadata.csv": "image_id,age_approximate,sex\nISIC_1,55,female\n",
+        "Part3_GroundTruth.csv": "image_id,melanoma,seborrheic_keratosis\n"
+        "ISIC_1,0.0,0.0\nISIC_2,1.0,0.0\nISIC_3,0.0,1.0\n",
+    }
+    assert found(lay_out(tmp_path, files)) == {
+        "ISIC_1.jpg": ("ISIC_1_segmentation.png", "NV"),
+        "ISIC_2.jpg": (None, "MEL"),
+        "ISIC_3.jpg": (None, "BKL"),
+    }
+    samples = load_dataset(tmp_path).samples
+    assert [s.split for s in samples] == ["test", "train", "val"]
+    assert samples[1].columns["sex"] == "female"
+
+
+@pytest.mark.parametrize(
+    "tables",
+    [
+        {
+            "GroundTruth.csv": "image,MEL,NV,BCC\nISIC_1,0.0,0.0,1.0\nISIC_2,0.0,0.0,1.0\n",
+            "LesionGroupings.csv": "image,lesion_id\nISIC_1,HAM_7\nISIC_2,HAM_7\n",
+        },
+        {"HAM10000_metadata": "lesion_id,image_id,dx\nHAM_7,ISIC_1,bcc\nHAM_7,ISIC_2,bcc\n"},
+    ],
+)
+def test_isic_2018_and_ham10000(tables, tmp_path):
+    files = pictures(
+        "part_1/ISIC_1.jpg",
+        "copy/ISIC_1.jpg",
+        "part_2/ISIC_2.jpg",
+        "t2/ISIC_1_attribute_streaks.png",
+    ) | {"part_1/LICENSE.txt": "CC BY-NC", "hmnist_8_8_L.csv": "pixel0000,label\n1,2\n"}
+    samples = load_dataset(lay_out(tmp_path, files | tables)).samples
+    assert [(s.label, s.group) for s in samples] == [("BCC", "HAM_7")] * 2
+
+
+def test_ph2(tmp_path):
+    case = "PH2 Dataset images/IMD058/IMD058"
+    files = pictures(
+        f"{case}_Dermoscopic_Image/IMD058.bmp",
+        f"{case}_lesion/IMD058_lesion.bmp",
+        f"{case}_roi/IMD058_R1_Label4.bmp",
+    )
+    files["PH2_dataset.txt"] = (
+        "||   Name || Histological Diagnosis || Clinical Diagnosis || Asymmetry |\n"
+        "|| IMD058 ||        Lentigo Maligna ||                  2 ||         0 |\n"
+    )
+    assert found(lay_out(tmp_path, files)) == {"IMD058.bmp": ("IMD058_lesion.bmp", "MEL")}
+
+
+def test_the_real_label_files_agree_with_the_manifest(real_data, tmp_path):
+    truth = {s.image.stem: s.label for s in load_dataset(real_data / "ham10000").samples}
+    tables = {f.name: f.read_text() for f in (real_data / "label-files").glob("ISIC2018*")}
+    names = [line.split(",")[0] for line in next(iter(tables.values())).splitlines()[1:]]
+    samples = load_dataset(lay_out(tmp_path, tables | {f"{n}.jpg": "" for n in names})).samples
+    assert [s.label for s in samples] == [truth[s.image.stem] for s in samples]
+    assert all(s.group.startswith("HAM_") for s in samples)

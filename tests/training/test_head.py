@@ -1,0 +1,54 @@
+import numpy as np
+import pytest
+import torch
+from sklearn.kernel_ridge import KernelRidge
+from torch.nn import functional as F
+
+from trt_skin_training.fitting import Features, calibrate, fit_head, select_features
+from trt_skin_training.kelm import Kelm
+from trt_skin_training.networks.head import direction, rbf
+
+
+@pytest.fixture(autouse=True)
+def _seed():
+    torch.manual_seed(0)
+
+
+def clusters(count):
+    """Three unequal classes that differ in features 3, 10 and 17 alone."""
+    labels = torch.multinomial(torch.tensor([0.7, 0.2, 0.1]), count, replacement=True)
+    values = torch.randn(count, 24)
+    values[torch.arange(count), 3 + 7 * labels] += 4
+    return Features(values, labels)
+
+
+def test_the_kelm_is_weighted_kernel_ridge_regression():
+    x, new = direction(torch.randn(60, 12)), direction(torch.randn(9, 12))
+    targets, weights = F.one_hot(torch.arange(60) % 3), 0.5 + torch.rand(60)
+    omega = rbf(x, x, 1.5)
+    ours = rbf(new, x, 1.5) @ Kelm(omega, omega, targets, weights).beta(10)
+    ridge = KernelRidge(alpha=1 / 10, kernel="rbf", gamma=1.5).fit(x, targets, weights.numpy())
+    np.testing.assert_allclose(ours, ridge.predict(new), atol=1e-3)
+
+
+def test_selection_finds_the_informative_features():
+    assert select_features(clusters(400), 3).tolist() == [3, 10, 17]
+
+
+def test_calibration_recovers_the_scale_and_the_bias():
+    scores, bias = torch.rand(20_000, 3), torch.tensor([1.0, 0.0, -1.0])
+    labels = torch.multinomial((7 * scores + bias).softmax(1), 1)[:, 0]
+    scale, found = calibrate(scores, labels)
+    assert scale == pytest.approx(7, abs=0.2)
+    assert found.tolist() == pytest.approx(bias.tolist(), abs=0.08)
+
+
+def test_a_reduced_head_classifies_new_images_and_meets_its_thresholds():
+    val, new = clusters(600), clusters(2000)
+    fit = fit_head(clusters(900), val, malignant=[2], features=6, landmarks=40)
+    assert fit.head.landmarks.shape == (40, 6)
+    p, familiarity = fit.head(new.values)
+    assert (p.argmax(1) == new.labels).float().mean() > 0.97
+    assert (familiarity < fit.thresholds.familiarity).float().mean() < 0.03
+    caught = fit.head(val.values)[0][val.labels == 2, 2] >= fit.thresholds.malignant
+    assert 0.9 <= caught.float().mean() < 0.95

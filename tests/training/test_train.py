@@ -1,0 +1,91 @@
+import json
+
+import numpy as np
+import pytest
+import torch
+
+from tests.tiny import TINY_CLASSIFIER, TINY_SEGMENTER, trt_skin
+from trt_skin_training.checkpoint import LAST, Checkpoint
+from trt_skin_training.loop import Trainer, balanced, draw_epoch
+
+OPTIONS = {"segmenter": TINY_SEGMENTER, "classifier": TINY_CLASSIFIER}
+
+
+def metrics(folder):
+    return [json.loads(line) for line in (folder / "metrics.jsonl").read_text().splitlines()]
+
+
+def test_both_networks_learn_and_keep_their_best_epoch(tiny_runs):
+    assert metrics(tiny_runs / "segmenter")[-1]["score"] > 0.85
+    assert metrics(tiny_runs / "classifier")[-1]["mean_auc"] > 0.95
+    for kind in OPTIONS:
+        kept = Checkpoint.read(tiny_runs / kind, kind).history[-1]
+        assert kept == max(metrics(tiny_runs / kind), key=lambda entry: entry["score"])
+
+
+@pytest.mark.parametrize("kind", OPTIONS)
+def test_a_run_stopped_within_an_epoch_resumes_to_the_same_weights(kind, tiny_data, tmp_path):
+    command = ("train", kind, tiny_data, *OPTIONS[kind], "--epochs=3", "-o")
+    trt_skin(*command, tmp_path / "whole")
+    step = Trainer._step
+
+    def stop_in_epoch_two(self, number, *batch):
+        if number == self.steps + 2:
+            raise KeyboardInterrupt
+        return step(self, number, *batch)
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(Trainer, "_step", stop_in_epoch_two)
+        trt_skin(*command, tmp_path / "broken", status=130)
+    assert len(metrics(tmp_path / "broken")) == 1
+    trt_skin(*command, tmp_path / "broken", "--resume")
+
+    whole, broken = (Checkpoint.read(tmp_path / run / LAST, kind) for run in ("whole", "broken"))
+    torch.testing.assert_close(broken.tensors, whole.tensors, rtol=0, atol=0)
+    assert [entry["epoch"] for entry in metrics(tmp_path / "broken")] == [1, 2, 3]
+
+
+def test_a_run_changes_its_length_only_when_told_to(tiny_data, tmp_path):
+    options = [option for option in TINY_CLASSIFIER if not option.startswith("--epochs")]
+    command = ("train", "classifier", tiny_data, *options, "-o", tmp_path, "--resume")
+    trt_skin(*command, "--epochs=1")
+    assert "another schedule" in trt_skin(*command, status=2)
+    trt_skin(*command, "--epochs=2")
+    assert [entry["epoch"] for entry in metrics(tmp_path)] == [1, 2]
+
+
+def test_an_earlier_run_is_neither_overwritten_nor_mixed_with_another(tiny_data, tiny_runs):
+    command = ("train", "segmenter", tiny_data, *TINY_SEGMENTER, "-o", tiny_runs / "segmenter")
+    assert "already holds a run" in trt_skin(*command, status=2)
+    assert "another schedule" in trt_skin(*command, "--resume", "--seed=1", status=2)
+
+
+@pytest.mark.parametrize(
+    ("option", "cause"),
+    [("--device=cuda:99", "no device 'cuda:99'"), ("--backbone=nothing", "no network 'nothing'")],
+)
+def test_a_wrong_option_is_named(option, cause, tiny_data, tmp_path):
+    command = ("train", "classifier", tiny_data, *TINY_CLASSIFIER, option, "-o", tmp_path)
+    assert cause in trt_skin(*command, status=2)
+
+
+@pytest.mark.parametrize(("kind", "figure"), [("segmenter", "score"), ("classifier", "mean_auc")])
+def test_fine_tuning_starts_from_a_bundles_weights(kind, figure, tiny_data, tiny_bundle, tmp_path):
+    options = ("--init", tiny_bundle.folder, "--epochs=2", "--batch-size=8", "--learning-rate=3e-3")
+    trt_skin("train", kind, tiny_data, *options, "--device=cpu", "-o", tmp_path)
+    assert metrics(tmp_path)[-1][figure] > 0.85
+
+
+def test_an_epoch_draws_each_sample_its_share_of_times():
+    weights = balanced(["a"] * 2 + ["b"] * 6, 1.0)
+    drawn = draw_epoch(weights, 24, np.random.default_rng(0))
+    assert np.bincount(drawn).tolist() == [6, 6, 2, 2, 2, 2, 2, 2]
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", OPTIONS)
+def test_training_on_a_gpu_learns_and_resumes(kind, tiny_data, tmp_path):
+    command = ("train", kind, tiny_data, *OPTIONS[kind], "--device=cuda:0", "-o", tmp_path)
+    trt_skin(*command)
+    trt_skin(*command, "--resume")
+    assert metrics(tmp_path)[-1]["loss"] < 0.7 * metrics(tmp_path)[0]["loss"]
