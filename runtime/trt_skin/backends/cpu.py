@@ -2,6 +2,8 @@
 
 import os
 
+THREADS_ALONE = 4  # the most that one image uses, since its layers are small
+
 
 def core_count() -> int:
     """The cores that this process may use, or `TRT_SKIN_THREADS` if that is set."""

@@ -8,7 +8,7 @@ import numpy as np
 import onnxruntime as ort
 
 from trt_skin.backends.base import INPUT, Backend, Frame, Options, Outputs
-from trt_skin.backends.cpu import core_count
+from trt_skin.backends.cpu import THREADS_ALONE, core_count
 from trt_skin.bundle import Bundle
 from trt_skin.errors import BackendError
 from trt_skin.plugins import load_plugin
@@ -70,7 +70,7 @@ class OnnxRuntimeBackend(Backend):
     @cached_property
     def _wide_session(self) -> ort.InferenceSession:
         alone = self.device == "cpu" and self.lanes > 1
-        return cpu_session(self._graph, min(self.lanes, 4)) if alone else self._session
+        return cpu_session(self._graph, min(self.lanes, THREADS_ALONE)) if alone else self._session
 
     def run(self, frames: Sequence[Frame]) -> Outputs:
         return _run(self._session, frames)
