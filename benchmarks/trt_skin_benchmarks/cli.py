@@ -1,0 +1,83 @@
+"""`trt-skin bench`."""
+
+import json
+import tempfile
+from pathlib import Path
+from typing import Any
+
+import click
+
+import trt_skin
+from trt_skin.backends import NAMES, PRECISIONS
+from trt_skin.errors import TrtSkinError
+from trt_skin.files import write_atomically
+
+
+@click.command(context_settings={"show_default": True})
+@click.argument("sources", metavar="[SOURCE]...", nargs=-1)
+@click.option(
+    "-o",
+    "--output",
+    metavar="DIR",
+    type=click.Path(file_okay=False, path_type=Path),
+    help="Write report.json and report.html here.",
+)
+@click.option("--overwrite", is_flag=True, help="Replace a report that is in DIR.")
+@click.option("--rivals", is_flag=True, help="Time what you could use instead, on the CPU.")
+@click.option("--growth", is_flag=True, help="Measure memory at 2,000 and at 20,000 images.")
+@click.option(
+    "--compare",
+    metavar="REPORT",
+    multiple=True,
+    type=click.Path(exists=True, path_type=Path),
+    help="Compare this run with a report. Given twice, compare the two and run nothing.",
+)
+@click.option(
+    "--seconds", type=click.FloatRange(0, min_open=True), default=1.0, help="For a trial."
+)
+@click.option("--rounds", type=click.IntRange(min=1), default=5, help="Trials of each contender.")
+@click.option("--model", metavar="BUNDLE", help="A bundle's folder.  [default: the shipped model]")
+@click.option("--engine", metavar="FILE", help="A TensorRT engine from `trt-skin build`.")
+@click.option("--backend", type=click.Choice(NAMES), default="auto")
+@click.option("--device", metavar="cpu|cuda:N")
+@click.option("--precision", type=click.Choice(PRECISIONS))
+def bench(
+    sources: tuple[str, ...],
+    output: Path | None,
+    overwrite: bool,
+    rivals: bool,
+    growth: bool,
+    compare: tuple[Path, ...],
+    seconds: float,
+    rounds: int,
+    **options: Any,
+) -> None:
+    """Measure latency, throughput, start-up and memory, on your images or generated ones.
+
+    \b
+    Examples:
+      trt-skin bench photos/ -o report --rivals
+      trt-skin bench --compare before --compare after
+    """
+    from trt_skin_benchmarks import page, suite, tables, workloads
+
+    earlier = [tables.read_report(path) for path in compare]
+    if len(earlier) > 1:
+        if len(earlier) > 2 or sources or output:
+            raise click.UsageError("Comparing two reports takes no third, no SOURCE and no -o.")
+        return click.echo(tables.comparison(*earlier))
+    if output and (output / "report.json").exists() and not overwrite:
+        raise TrtSkinError(f"{output} holds a report: pass --overwrite, or choose a new folder")
+    if output:
+        output.mkdir(parents=True, exist_ok=True)
+
+    flags = [f"--{name}={value}" for name, value in options.items() if value]
+    with tempfile.TemporaryDirectory() as scratch, trt_skin.load(**options) as model:
+        click.echo(f"Using {model.backend}", err=True)
+        files = workloads.workloads(sources, Path(scratch))
+        report = suite.Suite(model, flags, seconds, rounds).run(files, rivals, growth)
+    shown = [*tables.tables(report), *(tables.comparison(old, report) for old in earlier)]
+    if output:
+        write_atomically(output / "report.json", json.dumps(report, indent=1).encode())
+        write_atomically(output / "report.html", page.page(report, shown))
+    click.echo("\n\n".join(str(table) for table in shown if table.brief))
