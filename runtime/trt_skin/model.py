@@ -106,7 +106,7 @@ class Model:
             lanes=backend.lanes,
             batch_size=backend.batch_size,
             pace=listing.pace if listing else "waiting",
-            stop=listing and listing.stop,
+            stop=listing.stop if listing else None,
         )
         self._pipelines.add(pipeline)
         try:

@@ -41,12 +41,13 @@ class Result:
     def interpret(self, raw: Outputs, metadata: Metadata) -> None:
         """Fill in the answer from one row of the graph's outputs."""
         scores, familiarity = raw.probabilities.tolist(), float(raw.familiarity)
-        if not math.isfinite(sum(scores) + familiarity + raw.mask_logits.sum()):
+        share = np.count_nonzero(raw.mask_logits > 0) / raw.mask_logits.size
+        found = share >= metadata.thresholds.lesion_area
+        if not math.isfinite(raw.mask_logits.sum() + (sum(scores) + familiarity if found else 0)):
             self.error = "the model's output is not a number: try --precision fp32"
             return
         self.raw = raw
-        share = np.count_nonzero(raw.mask_logits > 0) / raw.mask_logits.size
-        if share < metadata.thresholds.lesion_area:
+        if not found:
             self.status = "no_lesion"
             return
         self.status = "unfamiliar" if familiarity < metadata.thresholds.familiarity else "ok"

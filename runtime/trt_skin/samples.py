@@ -78,7 +78,7 @@ def _hairs(random: np.random.Generator, shape: tuple[int, int]) -> Field:
         curve = (1 - along) ** 2 * root + 2 * along * (1 - along) * bend + along**2 * tip
         shade = float(random.uniform(70, 170) * min(1, max(shape) / 600))
         cv2.polylines(strands, [(curve * 16).astype(np.int32)], False, shade, 1, cv2.LINE_AA, 4)
-    return 1 - strands / np.float32(255)
+    return (1 - strands / 255).astype(np.float32)
 
 
 @click.command(epilog="Example: trt-skin samples samples && trt-skin infer samples -o out")

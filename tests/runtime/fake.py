@@ -19,7 +19,7 @@ METADATA = Metadata(
     mask_size=56,
     feature_size=3,
     thresholds=Thresholds(lesion_area=0.002, familiarity=0.2, malignant=None),
-    network={},
+    network={"classifier": {"frame_size": 112}},
     training={},
 )
 

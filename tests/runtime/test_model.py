@@ -2,11 +2,13 @@ import gc
 import io
 import itertools
 import random
+import re
 import subprocess
 import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -15,6 +17,7 @@ from PIL import Image
 import trt_skin
 from tests.runtime.fake import FakeBackend, write_bundle
 from tests.runtime.pictures import SKIN, encoded, iou, lesion, save, true_mask, wait_until
+from tests.tiny import trt_skin as run_command
 from trt_skin.model import Model
 from trt_skin.pipeline import Pipeline, Stages
 from trt_skin.samples import draw
@@ -72,6 +75,8 @@ def test_an_output_that_is_not_a_number_is_an_error(fake_bundle):
 
     (result,) = Model(fake_bundle, Overflowing()).stream(lesion())
     assert (result.status, result.label, result.mask) == ("error", None, None)
+    bare = np.full((50, 70, 3), SKIN, np.uint8)  # which needs no scores
+    assert Model(fake_bundle, Overflowing()).predict(bare).status == "no_lesion"
 
 
 def test_predict_raises_where_stream_gives_an_error_result(model):
@@ -257,3 +262,13 @@ def test_a_script_that_drops_a_stream_exits_cleanly_and_loads_no_torch():
         [sys.executable, "-c", script], capture_output=True, text=True, timeout=99
     )
     assert (done.returncode, done.stdout) == (0, "99 False\n"), done.stderr
+
+
+def test_the_manuals_examples_run(tmp_path, monkeypatch, capsys):
+    page = (Path(__file__).parents[2] / "docs/python-api.md").read_text()
+    monkeypatch.chdir(tmp_path)
+    run_command("samples", "samples", "--count", 3)
+    names = {}
+    for example in re.findall(r"```python\n(.*?)```", page, re.DOTALL):
+        exec(example, names)
+    assert "(450, 600)" in capsys.readouterr().out and min(names["diameters"]) > 100

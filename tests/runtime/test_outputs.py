@@ -133,7 +133,7 @@ def test_an_isic_submission(infer, tmp_path):
 def test_an_isic_submission_refuses_a_doubled_image_and_other_classes(infer, tmp_path):
     save(Path("in/a/ISIC_1.jpg")), save(Path("in/b/ISIC_1.jpg"))
     assert "twice" in infer("in", "-o", "out", "--isic", status=2).stderr
-    model = write_bundle(tmp_path / "m", classes=list("abcdefg")).folder
+    model = write_bundle(tmp_path / "m", classes=list("abcdefg"), malignant=[]).folder
     assert "--isic needs" in infer("in", "-o", "new", "--isic", "--model", model, status=2).stderr
 
 

@@ -59,8 +59,8 @@ class ImageFiles:
         return {**record, "row": self._columns.values(result, mask), "files": files}
 
     def _mask(self, work: Work, record: Record) -> _File:
-        runs = work.result.runs
-        return runs and (f"{layout.MASKS}/{work.item.stem}_segmentation.png", encode_mask(runs))
+        assert work.result.runs is not None
+        return f"{layout.MASKS}/{work.item.stem}_segmentation.png", encode_mask(work.result.runs)
 
     def _features(self, work: Work, record: Record) -> None:
         if (features := work.result.features) is not None:

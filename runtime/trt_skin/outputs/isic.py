@@ -45,6 +45,8 @@ def scores(result: Result, metadata: Metadata) -> list[float]:
     """
     assert result.raw is not None
     weighted = result.raw.probabilities * np.array(metadata.label_weights)
+    if not np.isfinite(weighted).all():
+        raise ImageError("left out of the ISIC submission, since its scores are not numbers")
     return [weighted[metadata.classes.index(name)] / weighted.sum() for name in CLASSES]
 
 
