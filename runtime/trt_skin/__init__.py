@@ -4,6 +4,7 @@ with trt_skin.load() as model:
     print(model.predict("lesion.jpg").label)
 """
 
+import os
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,9 @@ if TYPE_CHECKING:
     from trt_skin.result import Result
 
 __all__ = ["ImageError", "Measures", "Model", "Result", "TrtSkinError", "load"]
+
+# ONNX Runtime reports its use to Microsoft unless this is set before it is imported.
+os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported at first use, so that `trt-skin --help` does not wait for NumPy.
 _HOMES = {"Measures": "measures", "Model": "model", "Result": "result", "load": "model"}

@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import onnx
 import torch
 
@@ -140,7 +139,7 @@ class _Maker:
             draft = Path(name)
             (draft / GRAPH).write_bytes(graph.SerializeToString())
             (draft / WEIGHTS).write_bytes(serialise(narrowed(pipeline.state_dict())))
-            frames = np.array(Frames(self.val[:5], metadata.frame_size).images)
+            frames = Frames(self.val[:5], metadata.frame_size).images
             check_parity(Bundle.seal(draft, metadata), frames)
             folder.mkdir(exist_ok=True)
             for file in (GRAPH, WEIGHTS, METADATA):

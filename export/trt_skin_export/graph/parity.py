@@ -15,6 +15,8 @@ TOLERANCE = 2e-3  # of an output's largest value, or of 1 if that is larger
 
 def check_parity(bundle: Bundle, frames: NDArray[np.uint8]) -> float:
     """The largest relative difference, in one batch and singly. Raises if it is too large."""
+    blank = np.full_like(frames[:1], (225, 180, 160))  # with no lesion, the box has no mass
+    frames = np.concatenate([frames, blank])
     expected = [tensor.numpy() for tensor in load_pipeline(bundle)(torch.from_numpy(frames))]
     backend = OnnxRuntimeBackend(bundle, Options())
     worst = 0.0

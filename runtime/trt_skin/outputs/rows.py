@@ -53,16 +53,16 @@ def json_line(row: Row) -> str:
 
 def write_csv(file: TextIO, columns: Columns, rows: Iterable[list[Any]]) -> None:
     writer = csv.writer(file)
-    writer.writerow(map(_as_text, columns.names))
+    writer.writerow(map(as_text, columns.names))
     for source, frame, status, error, width, height, mask, label, *numbers in rows:
         # After "./" a spreadsheet sees text, and a program still sees the file's path.
         if source.startswith(_FORMULA) or _NUMBER.fullmatch(source):
             source = f"./{source}"
-        text = (source, frame, status, _as_text(error), width, height, mask, _as_text(label))
+        text = (source, frame, status, as_text(error), width, height, mask, as_text(label))
         writer.writerow((*text, *numbers))
 
 
-def _as_text(cell: str | None) -> str | None:
+def as_text(cell: str | None) -> str | None:
     return f"'{cell}" if cell and cell.startswith(_FORMULA) else cell
 
 

@@ -13,7 +13,7 @@ import click
 import trt_skin
 from trt_skin.errors import TrtSkinError
 from trt_skin.files import atomic_path, write_atomically
-from trt_skin.outputs.rows import _as_text as as_text
+from trt_skin.outputs.rows import as_text
 from trt_skin.outputs.rows import printable
 from trt_skin.tables import column_key
 from trt_skin_training.data.challenges import with_side_tables

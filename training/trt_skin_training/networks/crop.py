@@ -19,10 +19,10 @@ class Box(nn.Module):
     def forward(self, logits: Tensor) -> Tensor:
         weights = torch.relu(2 * torch.sigmoid(logits) - 1)
         profiles = torch.stack([weights.mean(1), weights.mean(2)], dim=1)  # [B, xy, M]
-        mass = profiles.mean(2)
+        mass = profiles.mean(2).clamp_min(1e-6)
         position = centres(logits.shape[1], logits)
-        centre = (profiles * position).mean(2) / (mass + 1e-9)
-        variance = (profiles * (position - centre[..., None]) ** 2).mean(2) / (mass + 1e-9)
+        centre = (profiles * position).mean(2) / mass
+        variance = (profiles * (position - centre[..., None]) ** 2).mean(2) / mass
         half = (SPREADS * variance.sqrt()).clamp(LEAST_HALF_SIDE, 0.5)
         found = (mass / LEAST_MASS - 1).clamp(0.0, 1.0)
         half = 0.5 + found * (half - 0.5)

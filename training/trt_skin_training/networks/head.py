@@ -5,7 +5,7 @@ from torch import Tensor, nn
 
 
 def direction(x: Tensor) -> Tensor:
-    return x / ((x * x).sum(1, keepdim=True) + 1e-12).sqrt()
+    return x / (x * x).sum(1, keepdim=True).clamp_min(1e-12).sqrt()
 
 
 def rbf(x: Tensor, landmarks: Tensor, gamma: Tensor | float) -> Tensor:
