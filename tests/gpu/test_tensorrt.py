@@ -137,7 +137,17 @@ def test_infer_runs_the_engine_that_build_wrote(tiny_bundle, machine, build, tin
     images, model = tiny_data.parent / "images" / "1?.png", ("--model", tiny_bundle.folder)
     output = trt_skin("infer", images, *model, "--engine", path, "-o", tmp_path / "gpu")
     assert "tensorrt on cuda:0, fp32" in output
-    trt_skin("infer", images, *model, "--device", "cpu", "-o", tmp_path / "cpu")
+    trt_skin(
+        "infer",
+        images,
+        *model,
+        "--backend",
+        "onnxruntime",
+        "--device",
+        "cpu",
+        "-o",
+        tmp_path / "cpu",
+    )
     gpu, cpu = (
         np.genfromtxt(tmp_path / each / "results.csv", None, delimiter=",", names=True)
         for each in ("gpu", "cpu")

@@ -14,7 +14,6 @@ from itertools import count
 
 import numpy as np
 from cuda.bindings import driver as real
-from cuda.pathfinder import DynamicLibNotFoundError
 
 from tests.gpu.fake import kernel
 from trt_skin.gpu.presence import gpu_count
@@ -343,6 +342,6 @@ def _check_arguments(function, arguments):
             with suppress(ValueError):  # older bindings carry no signatures
                 inspect.signature(function).bind(*arguments)
         else:
-            with suppress(DynamicLibNotFoundError):
+            with suppress(RuntimeError):
                 function(*arguments)
         _converted.add(key)
