@@ -8,7 +8,8 @@ import threading
 import time
 import warnings
 from collections import Counter
-from collections.abc import Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterator, Sequence
+from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
@@ -16,6 +17,7 @@ from typing import Any
 
 import cv2
 
+from trt_skin.bundle import Bundle
 from trt_skin.errors import TrtSkinError
 from trt_skin.model import Model, Work, load
 from trt_skin.outputs.earlier import Mode
@@ -28,7 +30,11 @@ from trt_skin.sources import Listing
 log = logging.getLogger(__name__)
 
 _ERRORS_SHOWN = 10
+_FEW_ROWS = 5_000  # a stopped run has time to derive every file from this many
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
+
+# Does what a folder still lacks of a listing, recording each image before it yields its result.
+Producer = Callable[[OutputFolder, Listing], Generator[Result, None, None]]
 
 
 @contextmanager
@@ -41,6 +47,17 @@ def as_a_command() -> Iterator[None]:
             undo.callback(logger.removeHandler, handler)
             logger.setLevel(logging.INFO)
             logger.addHandler(handler)
+        undo.enter_context(tamed_libraries())
+        if threading.current_thread() is threading.main_thread():
+            for stopper in (signal.SIGINT, signal.SIGTERM):
+                before = signal.signal(stopper, signal.default_int_handler)
+                undo.callback(signal.signal, stopper, before)
+        yield
+
+
+@contextmanager
+def tamed_libraries() -> Iterator[None]:
+    with ExitStack() as undo:
         # Their warnings quote tags, and tags identify patients.
         undo.enter_context(warnings.catch_warnings())
         warnings.filterwarnings("ignore", module="pydicom|highdicom|PIL")
@@ -49,10 +66,6 @@ def as_a_command() -> Iterator[None]:
         undo.callback(cv2.setNumThreads, cv2.getNumThreads())
         cv2.setNumThreads(1)  # the stream already has a thread on every core
         cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
-        if threading.current_thread() is threading.main_thread():
-            for stopper in (signal.SIGINT, signal.SIGTERM):
-                before = signal.signal(stopper, signal.default_int_handler)
-                undo.callback(signal.signal, stopper, before)
         yield
 
 
@@ -112,10 +125,27 @@ def write_results(
     output: Path,
     mode: Mode,
 ) -> int:
-    """Fill the output folder, and return how many inputs failed."""
+    """Fill the output folder in this process, and return how many inputs failed."""
+
+    def produce(folder: OutputFolder, listing: Listing) -> Generator[Result, None, None]:
+        items = folder.pending(listing)
+        return model.process(items, folder.add, listing, keep_images=settings.reads_again)
+
+    return fill_folder(produce, model.bundle, listing, settings, shard, output, mode)
+
+
+def fill_folder(
+    produce: Producer,
+    bundle: Bundle,
+    listing: Listing,
+    settings: Settings,
+    shard: tuple[int, int],
+    output: Path,
+    mode: Mode,
+) -> int:
     try:
-        with closing(OutputFolder(output, model.bundle, settings, mode, shard)) as folder:
-            return _fill(folder, model, listing, settings, shard)
+        with closing(OutputFolder(output, bundle, settings, mode, shard)) as folder:
+            return _fill(folder, produce, listing, settings, shard)
     except OSError as error:
         if error.errno not in _NO_SPACE:
             raise
@@ -125,28 +155,34 @@ def write_results(
 
 
 def _fill(
-    folder: OutputFolder, model: Model, listing: Listing, settings: Settings, shard: tuple[int, int]
+    folder: OutputFolder,
+    produce: Producer,
+    listing: Listing,
+    settings: Settings,
+    shard: tuple[int, int],
 ) -> int:
     statuses: Counter[str] = Counter()
     began = time.monotonic()
-    again = settings.overlays or settings.video or settings.dicom_seg
-    results = model.process(folder.pending(listing), folder.add, listing, keep_images=again)
+    results = produce(folder, listing)
     try:
-        with _kept_current(folder, listing), closing(results):
-            _follow(results, statuses, folder, listing, shard)
+        try:
+            with _kept_current(folder, listing), closing(results):
+                _follow(results, statuses, folder, listing, shard)
+        except Exception:
+            with suppress(OSError):
+                folder.publish()
+            raise
+        folder.publish()
     except KeyboardInterrupt:
-        rows = folder.publish()
+        rows = folder.publish_rows()
+        if rows <= _FEW_ROWS:
+            folder.publish()
         log.info("Stopped with %d rows in %s. Add --resume to go on.", rows, folder.path)
         _report_left_out(listing)
         if settings.video and listing.endless:  # such a run has no other end
             log.info("Writing the videos. Press Ctrl-C again to skip them.")
             folder.publish_videos()
         raise
-    except Exception:
-        with suppress(OSError):
-            folder.publish()
-        raise
-    folder.publish()
     if settings.video:
         folder.publish_videos()
     counts = [f"{count} {status}" for status, count in statuses.most_common()]
@@ -190,13 +226,13 @@ def _kept_current(folder: OutputFolder, listing: Listing) -> Iterator[None]:
     ended = threading.Event()
 
     def refresh() -> None:
-        pause, published = 1.0, 0
+        pause, published = 1.0, -1
         while not ended.wait(pause):
             began, added = time.monotonic(), folder.added
             if added != published:
                 # A spreadsheet may hold the file. The run's last publishing reports what lasts.
-                with suppress(OSError, TrtSkinError):
-                    folder.publish()
+                with suppress(OSError, TrtSkinError, CancelledError):
+                    folder.publish(cancel=ended)
                     published = added
                 pause = max(1.0, 20 * (time.monotonic() - began))
 

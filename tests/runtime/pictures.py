@@ -57,7 +57,7 @@ def tree(folder):
     return {
         path.relative_to(folder).as_posix(): path.read_bytes()
         for path in files
-        if not path.name.startswith("journal")
+        if not path.name.startswith(("journal", ".journal"))
     }
 
 

@@ -15,14 +15,15 @@ from trt_skin.files import atomic_path
 from trt_skin.outputs import isic
 from trt_skin.outputs.gallery import write_gallery
 from trt_skin.outputs.journal import InOrder, Record
-from trt_skin.outputs.rows import Columns, json_line, write_csv
+from trt_skin.outputs.rows import Columns, csv_header, csv_line, json_line
 from trt_skin.outputs.settings import Settings
 
 
 def write_derived(folder: Path, records: InOrder, metadata: Metadata, settings: Settings) -> None:
     columns = Columns(metadata.classes)
     with _text_file(folder / layout.RESULTS) as file:
-        write_csv(file, columns, (record["row"] for record in records))
+        file.write(csv_header(columns))
+        file.writelines(csv_line(record["row"]) for record in records)
     if settings.jsonl:
         with _text_file(folder / layout.JSON_LINES) as file:
             file.writelines(json_line(columns.row(record["row"])) for record in records)

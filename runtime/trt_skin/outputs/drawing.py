@@ -10,7 +10,7 @@ from trt_skin.backends.base import DeviceFrame
 from trt_skin.decode import read_picture
 from trt_skin.decode.picture import Pixels, shrink
 from trt_skin.errors import ImageError
-from trt_skin.masks import full_mask
+from trt_skin.masks import Runs
 from trt_skin.result import Result
 
 _OUTLINE = (0, 255, 120)  # green, which skin never is
@@ -38,6 +38,17 @@ def thumbnail(frame: Pixels | DeviceFrame, result: Result) -> bytes:
     return _jpeg(pixels, 70, cv2.IMWRITE_JPEG_OPTIMIZE, 1)
 
 
+def outline(runs: Runs) -> list[Any]:
+    """The border pixels of every region and hole, as polygons of (x, y)."""
+    if not len(runs.row):
+        return []
+    x, y = int(runs.start.min()), int(runs.row[0])
+    size = int(runs.stop.max()) - x, int(runs.row[-1]) + 1 - y
+    box = Runs(runs.row - y, runs.start - x, runs.stop - x, *size).to_array().view(np.uint8)
+    borders = cv2.findContours(box, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE, offset=(x, y))[0]
+    return [border.reshape(-1, 2) for border in borders]
+
+
 def _caption(result: Result) -> str:
     if result.label is None:
         return "no lesion"
@@ -53,8 +64,7 @@ def _draw_outline(pixels: Pixels, result: Result) -> None:
     if result.raw is None or result.status == "no_lesion":
         return
     height, width = pixels.shape[:2]
-    mask = full_mask(result.raw.mask_logits, width, height).view(np.uint8)
-    borders = cv2.findContours(mask, cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE)[0]
+    borders = outline(Runs.from_logits(result.raw.mask_logits, width, height))
     cv2.drawContours(pixels, borders, -1, _OUTLINE, max(1, max(width, height) // 300), cv2.LINE_AA)
 
 

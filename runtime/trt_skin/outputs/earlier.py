@@ -11,6 +11,7 @@ from trt_skin.errors import TrtSkinError
 from trt_skin.outputs import isic
 from trt_skin.outputs.film import film_path
 from trt_skin.outputs.journal import Record, is_in_use, read_header, read_records
+from trt_skin.outputs.spool import spool_path
 
 Mode = Literal["new", "resume", "overwrite"]
 
@@ -97,4 +98,5 @@ def _remove(journal: Path) -> None:
     for path in emptied:
         with suppress(OSError):
             os.removedirs(path)  # it stops at the output folder, which still has the journal
+    spool_path(journal).unlink(missing_ok=True)
     journal.unlink()

@@ -1,7 +1,10 @@
 """An output folder: which inputs are still to do, and where each result goes."""
 
+import threading
+from collections import defaultdict
 from collections.abc import Iterator
 from contextlib import contextmanager
+from itertools import takewhile
 from pathlib import Path
 
 from trt_skin import layout
@@ -11,9 +14,11 @@ from trt_skin.outputs import earlier
 from trt_skin.outputs.derived import write_derived
 from trt_skin.outputs.film import write_films
 from trt_skin.outputs.image_files import ImageFiles
-from trt_skin.outputs.journal import InOrder, Journal, lock, read_records
+from trt_skin.outputs.journal import InOrder, Journal, Record, lock, read_records
 from trt_skin.outputs.naming import Naming
+from trt_skin.outputs.rows import Columns, csv_header
 from trt_skin.outputs.settings import Settings
+from trt_skin.outputs.spool import write_spooled
 from trt_skin.result import Result
 from trt_skin.sources import Item, Listing
 
@@ -43,35 +48,48 @@ class OutputFolder:
 
     def pending(self, listing: Listing) -> Iterator[Item]:
         """This shard's images that have no record yet, each with its name."""
+        for item, done in self.pending_inputs(listing):
+            yield from (frame for frame in listing.frames([item]) if frame.stem not in done)
+
+    def pending_inputs(self, listing: Listing) -> Iterator[tuple[Item, set[str]]]:
+        """This shard's inputs that may have work left, each with the stems of its done frames."""
         naming = Naming(listing.root())
-        places, done = self._recall(naming)
+        places, whole, frames = self._recall(naming, listing.stop)
         first = max(places.values(), default=-1) + 1 if listing.live else 0
-
-        def inputs() -> Iterator[Item]:
-            for item in naming.assign(listing.inputs(), first):
-                if places.get(item.name, item.index) != item.index:
-                    self._journal.append({"moved": item.name, "index": item.index})
-                if item.index % self._shard[1] == self._shard[0] and is_new(item):
-                    yield item
-
-        def is_new(item: Item) -> bool:
-            self.skipped += (found := item.stem in done)
-            return not found
-
-        yield from filter(is_new, listing.frames(inputs()))
+        for item in naming.assign(listing.inputs(), first):
+            if listing.stop.is_set():
+                return
+            if places.get(item.name, item.index) != item.index:
+                self._journal.append({"moved": item.name, "index": item.index})
+            if item.index % self._shard[1] != self._shard[0]:
+                continue
+            done = frames.get(item.name, set())
+            self.skipped += len(done) + (item.name in whole)
+            if item.name not in whole:
+                yield item, done
 
     def add(self, work: Work) -> Result:
         """Write one image's files, and then its record. Safe from any thread."""
-        self._journal.append(self._files.write(work))
-        self.added += 1
+        self.record(self._files.write(work))
         return work.result
 
-    def publish(self) -> int:
-        """Bring `results.csv` and its kin up to date with the journals, and count their rows."""
+    def record(self, record: Record) -> None:
+        """Note an image whose files are in place."""
+        self._journal.append(record)
+        self.added += 1
+
+    def publish(self, cancel: threading.Event | None = None) -> None:
+        """Bring `results.csv` and its kin up to date with the journals."""
         with self._alone():
-            records = InOrder(earlier.journals_in(self.path))
+            records = InOrder(earlier.journals_in(self.path), cancel)
             write_derived(self.path, records, self._bundle.metadata, self._settings)
-        return len(records)
+
+    def publish_rows(self) -> int:
+        """Write `results.csv` alone, quickly and waiting for no other shard, and count its rows."""
+        if self._settings.features:  # its rows would no longer be those of the table
+            (self.path / layout.FEATURES).unlink(missing_ok=True)
+        header = csv_header(Columns(self._bundle.metadata.classes))
+        return write_spooled(self.path / layout.RESULTS, header, earlier.journals_in(self.path))
 
     def publish_videos(self) -> None:
         with self._alone():
@@ -80,17 +98,22 @@ class OutputFolder:
     def close(self) -> None:
         self._journal.close()
 
-    def _recall(self, naming: Naming) -> tuple[dict[str, int], set[str]]:
-        """Each earlier input's place by its name, and the stems of the finished images."""
+    def _recall(
+        self, naming: Naming, stop: threading.Event
+    ) -> tuple[dict[str, int], set[str], dict[str, set[str]]]:
+        """By earlier inputs' names: their places, the finished images, and their frames' stems."""
         places: dict[str, int] = {}
-        done: set[str] = set()
+        whole: set[str] = set()
+        frames: dict[str, set[str]] = defaultdict(set)
         for journal in earlier.journals_in(self.path) if self._resuming else ():
-            for record in read_records(journal):
+            for record in takewhile(lambda _: not stop.is_set(), read_records(journal)):
                 places[name := record.get("moved") or record["name"]] = record["index"]
                 if "row" in record:
                     naming.remember(record["key"], name)
-                    done.add(Item("", None, name=name, frame=record["row"][1]).stem)
-        return places, done
+                    frame = record["row"][1]
+                    done = whole if frame is None else frames[name]
+                    done.add(Item("", None, name=name, frame=frame).stem)
+        return places, whole, frames
 
     @contextmanager
     def _alone(self) -> Iterator[None]:

@@ -10,6 +10,7 @@ import sys
 import threading
 from array import array
 from collections.abc import Iterable, Iterator, Sequence
+from concurrent.futures import CancelledError
 from contextlib import ExitStack, suppress
 from pathlib import Path
 from typing import IO, Any
@@ -18,6 +19,7 @@ import numpy as np
 
 from trt_skin.errors import TrtSkinError
 from trt_skin.files import atomic_path
+from trt_skin.outputs.spool import spool_entry, spool_path
 
 Record = dict[str, Any]
 
@@ -29,29 +31,39 @@ class Journal:
 
     def __init__(self, path: Path, header: Record, kept: Iterable[Record] = ()) -> None:
         """Begin the journal anew, with the `kept` records of an earlier one."""
-        with atomic_path(path) as temporary, temporary.open("wb") as file:
+        with (
+            atomic_path(path) as temporary,
+            atomic_path(spool_path(path)) as spool_temporary,
+            temporary.open("wb") as file,
+            spool_temporary.open("wb") as spool,
+        ):
             file.write(_line(header))
-            file.writelines(map(_line, kept))
+            for record in kept:
+                file.write(_line(record))
+                spool.write(spool_entry(record))
             file.flush()
             os.fsync(file.fileno())
         self._file = path.open("ab", buffering=0)
+        self._spool = spool_path(path).open("ab", buffering=0)
         lock(self._file, wait=True)
         self._writing = threading.Lock()
         self._failure: OSError | None = None
 
     def append(self, record: Record) -> None:
-        line = _line(record)
+        line, entry = _line(record), spool_entry(record)
         with self._writing:
             if self._failure:  # nothing may follow half a line
                 raise self._failure
             try:
-                while line:
-                    line = line[self._file.write(line) :]
+                for file, rest in ((self._file, line), (self._spool, entry)):
+                    while rest:
+                        rest = rest[file.write(rest) :]
             except OSError as error:
                 self._failure = error
                 raise
 
     def close(self) -> None:
+        self._spool.close()
         self._file.close()
 
 
@@ -90,14 +102,16 @@ class InOrder:
     """The records of several journals in input order, read from disk at each pass.
 
     A `moved` line gives an input's new place, where a resumed run found the listing changed.
+    Setting `cancel` ends a pass on another thread with `CancelledError`.
     """
 
-    def __init__(self, paths: Sequence[Path]) -> None:
-        self._paths = paths
+    def __init__(self, paths: Sequence[Path], cancel: threading.Event | None = None) -> None:
+        self._paths, self._cancel = paths, cancel
         found, moved = array("q"), {}
         for number, path in enumerate(paths):
             with path.open("rb") as file:
                 for offset, record in _located(file):
+                    self._check()
                     if "moved" in record:
                         moved[hash(record["moved"])] = record["index"]
                     else:
@@ -115,8 +129,13 @@ class InOrder:
         with ExitStack() as stack:
             files = [stack.enter_context(path.open("rb")) for path in self._paths]
             for journal, start in self._places:
+                self._check()
                 files[journal].seek(start)
                 yield json.loads(files[journal].readline().decode())
+
+    def _check(self) -> None:
+        if self._cancel and self._cancel.is_set():
+            raise CancelledError
 
 
 def _located(file: IO[bytes]) -> Iterator[tuple[int, Record]]:

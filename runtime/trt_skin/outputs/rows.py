@@ -1,10 +1,11 @@
 """A result as a row: for JSON Lines, for a spreadsheet and for a terminal."""
 
 import csv
+import io
 import json
 import re
 from collections.abc import Iterable, Sequence
-from typing import Any, TextIO
+from typing import Any
 
 from trt_skin.measures import Measures
 from trt_skin.result import Result
@@ -51,15 +52,22 @@ def json_line(row: Row) -> str:
     return json.dumps(row) + "\n"
 
 
-def write_csv(file: TextIO, columns: Columns, rows: Iterable[list[Any]]) -> None:
-    writer = csv.writer(file)
-    writer.writerow(map(as_text, columns.names))
-    for source, frame, status, error, width, height, mask, label, *numbers in rows:
-        # After "./" a spreadsheet sees text, and a program still sees the file's path.
-        if source.startswith(_FORMULA) or _NUMBER.fullmatch(source):
-            source = f"./{source}"
-        text = (source, frame, status, as_text(error), width, height, mask, as_text(label))
-        writer.writerow((*text, *numbers))
+def csv_header(columns: Columns) -> str:
+    return _as_csv(map(as_text, columns.names))
+
+
+def csv_line(values: Sequence[Any]) -> str:
+    source, frame, status, error, width, height, mask, label, *numbers = values
+    # After "./" a spreadsheet sees text, and a program still sees the file's path.
+    if source.startswith(_FORMULA) or _NUMBER.fullmatch(source):
+        source = f"./{source}"
+    text = (source, frame, status, as_text(error), width, height, mask, as_text(label))
+    return _as_csv((*text, *numbers))
+
+
+def _as_csv(cells: Iterable[Any]) -> str:
+    csv.writer(line := io.StringIO()).writerow(cells)
+    return line.getvalue()
 
 
 def as_text(cell: str | None) -> str | None:

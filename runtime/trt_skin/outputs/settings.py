@@ -16,6 +16,11 @@ class Settings:
     dicom_seg: bool = False
     isic: bool = False
 
+    @property
+    def reads_again(self) -> bool:
+        """Whether an image is needed once more after the model has seen it."""
+        return self.overlays or self.video or self.dicom_seg
+
     def options(self) -> list[str]:
         """As typed on the command line."""
         chosen = [
