@@ -9,11 +9,17 @@ import click
 
 from trt_skin.errors import TrtSkinError
 
-_OWN = {"infer": "trt_skin.infer", "samples": "trt_skin.samples", "doctor": "trt_skin.doctor"}
+_OWN = {
+    "infer": "trt_skin.infer",
+    "serve": "trt_skin.server.cli",
+    "samples": "trt_skin.samples",
+    "doctor": "trt_skin.doctor",
+}
 
 # Kept here so that --help imports no command.
 _SUMMARIES = {
     "infer": "Outline and classify lesions in images, videos and streams.",
+    "serve": "Answer over HTTP, with a page to drop images on.",
     "samples": "Draw a few synthetic lesions to try the other commands on.",
     "doctor": "Say what is installed, what will be used and what is missing.",
     "build": "Build a TensorRT engine.",

@@ -1,13 +1,14 @@
 """The `infer` command: its options. `trt_skin.run` does the work."""
 
+import os
 import re
 from pathlib import Path
 from typing import Any
 
 import click
 
-from trt_skin.backends import NAMES, PRECISIONS
 from trt_skin.errors import TrtSkinError
+from trt_skin.options import model_options
 from trt_skin.outputs.settings import Settings
 
 _EXAMPLES = """\b
@@ -15,6 +16,7 @@ Examples:
   trt-skin infer photos/ -o out
   trt-skin infer 'visits/**/*.jpg' clip.mp4 -o out --overlays --gallery
   trt-skin infer archive.zip -o out --shard 0/4 --resume
+  trt-skin infer /data/archive -o /data/out --ray auto --resume
   find photos -newer last-run | trt-skin infer - > results.jsonl
 """
 
@@ -24,6 +26,16 @@ def _shard(_context: click.Context, _option: click.Parameter, text: str) -> tupl
     if match is None or int(match[1]) >= int(match[2]):
         raise click.BadParameter(f"{text!r} is not I/N with I from 0 to N-1, such as 0/4.")
     return int(match[1]), int(match[2])
+
+
+def _address(_context: click.Context, _option: click.Parameter, text: str | None) -> str | None:
+    if text == "":
+        text = os.environ.get("RAY_ADDRESS") or "local"
+    if text is not None and not re.fullmatch(r"local|auto|[\w.:\[\]-]+:\d{1,5}", text):
+        raise click.BadParameter(
+            f"{text!r} is not local, auto or HOST:PORT. Without an address, put --ray last."
+        )
+    return text
 
 
 def _flag(name: str, text: str) -> Any:
@@ -39,12 +51,7 @@ def _flag(name: str, text: str) -> Any:
     type=click.Path(file_okay=False, path_type=Path),
     help="Write results.csv and masks here. Without it, results are printed.",
 )
-@click.option("--model", metavar="BUNDLE", help="A bundle's folder.  [default: the shipped model]")
-@click.option("--engine", metavar="FILE", help="A TensorRT engine from `trt-skin build`.")
-@click.option("--backend", type=click.Choice(NAMES), default="auto", show_default=True)
-@click.option("--device", metavar="cpu|cuda:N", multiple=True, help="Repeat it for several GPUs.")
-@click.option("--precision", type=click.Choice(PRECISIONS), help="[default: the back end's own]")
-@_flag("--device-decode", "Decode JPEGs on the GPU.")
+@model_options
 @_flag("--no-masks", "Write no masks.")
 @_flag("--features", "Write features.npy, or add the features to printed JSON Lines.")
 @_flag("--jsonl", "Write results.jsonl too, or print JSON Lines even to a terminal.")
@@ -59,6 +66,21 @@ def _flag(name: str, text: str) -> Any:
 @click.option(
     "--shard", metavar="I/N", default="0/1", callback=_shard, help="Do part I of N, counted from 0."
 )
+@click.option(
+    "--ray",
+    "address",
+    metavar="[ADDRESS]",
+    is_flag=False,
+    flag_value="",
+    callback=_address,
+    help="Run on the Ray cluster at HOST:PORT or auto. Without an address, start one here.",
+)
+@click.option(
+    "--actor-cores",
+    metavar="N",
+    type=click.IntRange(min=1),
+    help="Cores for each Ray actor.  [default: 1, or a GPU's share]",
+)
 def infer(
     sources: tuple[str, ...],
     output: Path | None,
@@ -67,6 +89,8 @@ def infer(
     overwrite: bool,
     shard: tuple[int, int],
     no_masks: bool,
+    address: str | None,
+    actor_cores: int | None,
     **options: Any,
 ) -> None:
     """Outline and classify the lesion in each image.
@@ -81,19 +105,26 @@ def infer(
     if resume and overwrite:
         raise TrtSkinError("--resume keeps results and --overwrite discards them: give only one")
     for_files = [o for o in settings.options() if o not in ("--no-masks", "--features", "--jsonl")]
-    if output is None and (
-        needy := for_files + ["--resume"] * resume + ["--overwrite"] * overwrite
-    ):
+    needy = for_files + ["--resume"] * resume + ["--overwrite"] * overwrite
+    if output is None and (needy := needy + ["--ray"] * bool(address)):
         raise TrtSkinError(f"{needy[0]} needs an output folder: add -o DIR")
+    if actor_cores and not address:
+        raise TrtSkinError("--actor-cores is for a run on Ray: add --ray")
+    mode: Any = "resume" if resume else "overwrite" if overwrite else "new"
 
     from trt_skin import run
 
     with run.as_a_command():
         listing = run.checked_listing(sources, watch, shard)
-        with run.announced_model(options) as model:
-            if output is None:
-                failed = run.print_results(model, listing, settings, shard)
-            else:
-                mode: Any = "resume" if resume else "overwrite" if overwrite else "new"
-                failed = run.write_results(model, listing, settings, shard, output, mode)
+        if output and address:
+            from trt_skin.cluster import on_ray
+
+            with on_ray(address, listing, options, settings, actor_cores) as (produce, bundle):
+                failed = run.fill_folder(produce, bundle, listing, settings, shard, output, mode)
+        else:
+            with run.announced_model(options) as model:
+                if output is None:
+                    failed = run.print_results(model, listing, settings, shard)
+                else:
+                    failed = run.write_results(model, listing, settings, shard, output, mode)
     raise SystemExit(1 if failed else 0)

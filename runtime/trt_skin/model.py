@@ -86,11 +86,13 @@ class Model:
         *,
         bgr: bool = False,
         keep_images: bool = False,
+        on_batch: Callable[[int], None] | None = None,
     ) -> Generator[T, None, None]:
         """The stream under `stream` and `infer`, over items that may come from a `listing`.
 
         `finish` runs on the stream's own threads. It can load an item again only with
-        `keep_images`, since waiting video frames would otherwise fill the memory.
+        `keep_images`, since waiting video frames would otherwise fill the memory. `on_batch` hears
+        the size of each batch that the back end is given.
         """
         self._check_open()
         backend = self.backend
@@ -100,9 +102,14 @@ class Model:
             item.content = item.content if keep_images else None
             return work
 
+        def run(frames: list[Any]) -> Outputs:
+            if on_batch:
+                on_batch(len(frames))
+            return backend.run(frames)
+
         pipeline = Pipeline(
             items,
-            Stages(prepare, partial(self._run, run=backend.run), finish),
+            Stages(prepare, partial(self._run, run=run), finish),
             lanes=backend.lanes,
             batch_size=backend.batch_size,
             pace=listing.pace if listing else "waiting",

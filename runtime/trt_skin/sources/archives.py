@@ -1,9 +1,11 @@
 """The images in zip and tar archives, read in place."""
 
+import os
 import tarfile
 import zipfile
 from collections.abc import Iterator
-from functools import partial
+from functools import lru_cache, partial
+from typing import Any
 
 from trt_skin.decode.formats import HEAD_SIZE
 from trt_skin.decode.frames import decoding
@@ -46,9 +48,21 @@ def _wanted(name: str) -> bool:
     return not any(is_passed_over(part) for part in parts if part not in (".", ".."))
 
 
+class _ZipFile(zipfile.ZipFile):
+    """Sent to another process, it is opened there once, and not for each member."""
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _reopened, (os.path.abspath(str(self.filename)),)
+
+
+@lru_cache(maxsize=4)
+def _reopened(path: str) -> zipfile.ZipFile:
+    return zipfile.ZipFile(path)
+
+
 def _zip(path: str) -> Iterator[tuple[str, int, "partial[bytes]"]]:
     # Members are read later, on other threads. The archive closes when the last lets go of it.
-    archive = zipfile.ZipFile(path)
+    archive = _ZipFile(path)
     for info in sorted(archive.infolist(), key=lambda info: info.filename.split("/")):
         if not info.is_dir() and _wanted(info.filename):
             yield info.filename, info.file_size, partial(_read_zipped, archive, info)

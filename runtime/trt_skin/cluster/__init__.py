@@ -1,0 +1,25 @@
+"""`infer --ray`: the driver lists, names and records, and Ray's actors do the images."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+from trt_skin.bundle import Bundle
+from trt_skin.cluster.connection import connected
+from trt_skin.errors import TrtSkinError
+from trt_skin.outputs.settings import Settings
+from trt_skin.run import Producer
+from trt_skin.sources import Listing
+
+
+@contextmanager
+def on_ray(
+    address: str, listing: Listing, options: dict[str, Any], settings: Settings, cores: int | None
+) -> Iterator[tuple[Producer, Bundle]]:
+    if listing.live or listing.watch:
+        raise TrtSkinError("--ray needs a fixed list of inputs: leave it out for a live source")
+    bundle = Bundle.open(options["model"])
+    with connected(address):
+        from trt_skin.cluster.driver import Driver
+
+        yield Driver(bundle, options, settings, cores).results, bundle

@@ -1,0 +1,1 @@
+"""`trt-skin serve`: HTTP in front of one stream of the model."""

@@ -1,0 +1,43 @@
+"""What the server sends back, which is also its schema in the OpenAPI document."""
+
+import base64
+from typing import Any, Literal
+
+from pydantic import BaseModel, Field
+
+from trt_skin.mask_png import encode_mask
+from trt_skin.outputs.drawing import outline
+from trt_skin.result import Result
+
+MaskForm = Literal["outline", "png", "none"]
+
+
+class Answer(BaseModel):
+    status: Literal["ok", "unfamiliar", "no_lesion"]
+    width: int = Field(description="Of the upright image")
+    height: int
+    label: str | None
+    probabilities: dict[str, float] = Field(description="By class; empty with no lesion")
+    malignant: float | None = Field(description="The malignant classes' summed probability")
+    familiarity: float | None = Field(description="Higher is more like the training images")
+    measures: dict[str, int | float | None] | None = Field(description="Box, area and shape")
+    outline: list[list[list[int]]] | None = Field(
+        description="With mask=outline: a polygon of [x, y] pixels for each region and hole"
+    )
+    mask: str | None = Field(description="With mask=png: a 0/255 PNG of the same size, in base64")
+
+
+class Problem(BaseModel):
+    detail: str = Field(description="The cause and the fix")
+
+
+def answer_json(result: Result, form: MaskForm) -> str:
+    runs, measures = result.runs, result.measures
+    assert runs is not None
+    fields: dict[str, Any] = {
+        "measures": measures and measures._asdict(),
+        "outline": [ring.tolist() for ring in outline(runs)] if form == "outline" else None,
+        "mask": base64.b64encode(encode_mask(runs)).decode() if form == "png" else None,
+    }
+    fields |= {name: getattr(result, name) for name in Answer.model_fields if name not in fields}
+    return Answer.model_construct(**fields).model_dump_json()

@@ -1,0 +1,157 @@
+"""The server's routes."""
+
+import asyncio
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager, closing
+from functools import partial
+from importlib.metadata import version
+from importlib.resources import files
+from typing import Annotated, Any
+
+import numpy as np
+from fastapi import FastAPI, HTTPException, Query, Request, Response
+from fastapi.exceptions import RequestValidationError
+from fastapi.responses import HTMLResponse, JSONResponse
+from fastapi_offline import FastAPIOffline
+from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
+
+from trt_skin.decode.picture import TOO_LARGE
+from trt_skin.model import Model
+from trt_skin.result import Result
+from trt_skin.server.answers import Answer, MaskForm, Problem, answer_json
+from trt_skin.server.desk import Desk
+from trt_skin.server.metrics import Metrics
+from trt_skin.server.uploads import read_image, refuse
+
+_FILE = {"type": "string", "format": "binary"}
+_BODY = {
+    "required": True,
+    "content": {
+        "multipart/form-data": {"schema": {"type": "object", "properties": {"image": _FILE}}},
+        "application/octet-stream": {"schema": _FILE},
+    },
+}
+_PROBLEMS = {
+    400: "The form is damaged, or has no single file",
+    408: "The upload stalled",
+    413: "The image has too many bytes or pixels",
+    422: "The image cannot be read, or a parameter is wrong",
+    500: "The model failed",
+    503: "The queue is full",
+}
+_PAGE_POLICY = (
+    "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
+    "img-src blob: data:; connect-src 'self'"
+)
+
+
+class _Routes:
+    """Its methods all run on the event loop, so the count of held images needs no lock."""
+
+    def __init__(self, model: Model, queue: int, most_bytes: int) -> None:
+        self._model, self._queue, self._most_bytes = model, queue, most_bytes
+        self._held = 0
+        self._metrics = Metrics()
+        self._metrics.held.set_function(lambda: self._held)
+
+    @asynccontextmanager
+    async def lifespan(self, _app: FastAPI) -> AsyncIterator[None]:
+        with closing(Desk(self._model, self._metrics.batch_size.observe)) as self._desk:
+            yield
+
+    async def predict(
+        self,
+        request: Request,
+        mask: Annotated[MaskForm, Query(description="The form of the mask")] = "outline",
+    ) -> Response:
+        """Outline and classify the lesion in one image. The image is not stored."""
+        try:
+            if self._held >= self._queue:
+                await refuse(request, _full())
+            with self._metrics.seconds.time():
+                response = await self._answer(request, mask)
+        except HTTPException as error:
+            self._metrics.requests.labels(error.status_code).inc()
+            raise
+        self._metrics.requests.labels(response.status_code).inc()
+        return response
+
+    async def health(self) -> dict[str, str]:
+        """The server is alive."""
+        return {"status": "ok"}
+
+    async def ready(self) -> dict[str, Any]:
+        """The model is loaded, and the queue has room."""
+        if self._held >= self._queue:
+            raise _full()
+        classes = self._model.bundle.metadata.classes
+        return {"status": "ready", "backend": str(self._model.backend), "classes": classes}
+
+    async def metrics(self) -> Response:
+        """Counts and timings, in Prometheus's text format."""
+        return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
+
+    async def _answer(self, request: Request, form: MaskForm) -> Response:
+        self._held += 1
+        try:
+            image = await read_image(request, self._most_bytes)
+            answer = self._desk.submit(image, partial(_response, form=form))
+            try:
+                return await asyncio.wrap_future(answer)
+            except Exception:
+                return _problem(500, "the model failed: see the server's log, and try again")
+        finally:
+            self._held -= 1
+
+
+def create_app(model: Model, queue: int, most_bytes: int) -> FastAPI:
+    """Runs the model once, so that the first request does not wait for it to be compiled."""
+    size = model.bundle.metadata.frame_size
+    model.backend.run([np.zeros((size, size, 3), np.uint8)])
+    routes = _Routes(model, queue, most_bytes)
+    app = FastAPIOffline(
+        title="trt-skin",
+        summary="Outline and classify skin lesions. For research, not for diagnosis.",
+        version=version("trt-skin"),
+        redoc_url=None,
+        lifespan=routes.lifespan,
+        exception_handlers={RequestValidationError: _wrong_parameter},
+    )
+    problems: dict[Any, Any] = {
+        code: {"model": Problem, "description": text} for code, text in _PROBLEMS.items()
+    }
+    app.post(
+        "/predict", response_model=Answer, responses=problems, openapi_extra={"requestBody": _BODY}
+    )(routes.predict)
+    app.get("/health")(routes.health)
+    app.get("/ready", responses={503: problems[503]})(routes.ready)
+    app.get("/metrics", response_class=Response)(routes.metrics)
+    app.get("/", include_in_schema=False)(_front_page)
+    return app
+
+
+def _front_page() -> HTMLResponse:
+    page = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
+
+
+def _response(result: Result, form: MaskForm) -> Response:
+    if result.error is None:
+        return Response(answer_json(result, form), media_type="application/json")
+    if result.width:  # the image was read, so the fault is the model's
+        return _problem(500, result.error)
+    return _problem(413 if result.error == TOO_LARGE else 422, result.error)
+
+
+def _wrong_parameter(_request: Request, error: RequestValidationError) -> Response:
+    return _problem(422, "; ".join(f"{each['loc'][-1]}: {each['msg']}" for each in error.errors()))
+
+
+def _problem(code: int, cause: str) -> Response:
+    return JSONResponse({"detail": cause}, code)
+
+
+def _full() -> HTTPException:
+    return HTTPException(
+        503, "the queue is full: try again, or raise --queue", {"Retry-After": "1"}
+    )
