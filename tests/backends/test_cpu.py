@@ -12,6 +12,8 @@ from trt_skin.backends import open_backend
 from trt_skin.backends.openvino import has_bf16
 from trt_skin.bundle import Bundle
 from trt_skin.decode import read_frame
+from trt_skin_benchmarks.robustness import blanks_and_noise
+from trt_skin_training.data.frames import read_mask
 from trt_skin_training.evaluation.overlap import iou
 
 SHIPPED = Bundle.open()
@@ -75,9 +77,20 @@ assert "{name}" in sys.modules and "openvino_telemetry" not in sys.modules
     subprocess.run([sys.executable, "-c", script], check=True, env=environment)
 
 
-def test_the_shipped_model_outlines_real_full_size_images(real_data):
-    from trt_skin_training.data.frames import read_mask
+def test_blank_frames_and_noise_get_no_confident_answer():
+    lens_cap = np.random.default_rng(0).integers(12, size=(450, 600, 3), dtype=np.uint8)
+    with trt_skin.load() as model:
+        assert model.predict(lens_cap).status == "no_lesion"
+        assert {r.status for r in model.stream(blanks_and_noise())} <= {"no_lesion", "unfamiliar"}
 
+
+def test_landscape_photos_get_no_confident_answer(real_data):
+    with trt_skin.load() as model:
+        statuses = {result.status for result in model.stream(real_data / "formats/exif")}
+    assert statuses and statuses <= {"no_lesion", "unfamiliar"}
+
+
+def test_the_shipped_model_outlines_real_full_size_images(real_data):
     folder = real_data / "isic2017-fullres"
     with trt_skin.load() as model:
         results = list(model.stream(folder / "images"))

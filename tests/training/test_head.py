@@ -50,5 +50,7 @@ def test_a_reduced_head_classifies_new_images_and_meets_its_thresholds():
     p, familiarity = fit.head(new.values)
     assert (p.argmax(1) == new.labels).float().mean() > 0.97
     assert (familiarity < fit.thresholds.familiarity).float().mean() < 0.03
+    assert familiarity.median() == pytest.approx(0.5, abs=0.05)
+    assert (fit.head(3 * torch.randn(100, 24))[1] < fit.thresholds.familiarity).all()
     caught = fit.head(val.values)[0][val.labels == 2, 2] >= fit.thresholds.malignant
     assert 0.9 <= caught.float().mean() < 0.95

@@ -5,7 +5,6 @@ from itertools import product
 
 import numpy as np
 import torch
-from sklearn.cluster import KMeans
 from torch import Tensor
 from torch.nn import functional as F
 
@@ -15,7 +14,7 @@ from trt_skin_training.loop import balanced, draw_epoch
 from trt_skin_training.networks.head import Head, direction, rbf
 
 GAMMAS, CS = (0.25, 0.5, 1.0, 2.0), (0.1, 0.3, 1.0, 3.0, 10.0)
-PROTOTYPES = 192
+AXES = 256
 UNFAMILIAR_SHARE = 0.012  # of validation images
 LESION_AREA = 0.001
 MALIGNANT_SENSITIVITY = 0.9
@@ -47,8 +46,7 @@ def fit_head(
     selected = select_features(known, features)
     x, x_val = (direction((f.values - centre)[:, selected]) for f in (known, held))
     kelm, settings = search_kelm(Features(x, known.labels), Features(x_val, held.labels), landmarks)
-    prototypes = cluster(direction(train.values - centre))
-    head = Head({"centre": centre, "selected": selected, "prototypes": prototypes, **kelm})
+    head = Head({"centre": centre, "selected": selected, **kelm, **principal_axes(train.values)})
 
     p = head(held.values)[0]
     prior = known.labels.bincount() / len(known.labels)
@@ -128,7 +126,10 @@ def malignant_threshold(p: Tensor, labels: Tensor, malignant: list[int]) -> floa
     return float(scores.quantile(1 - MALIGNANT_SENSITIVITY, interpolation="lower"))
 
 
-def cluster(directions: Tensor) -> Tensor:
-    count = max(1, min(PROTOTYPES, len(directions) // 8))
-    centres = KMeans(count, max_iter=20, random_state=0).fit(directions).cluster_centers_
-    return direction(torch.from_numpy(centres)).half().float()
+def principal_axes(values: Tensor) -> dict[str, Tensor]:
+    """A Gaussian with its own variance along each leading axis, and one variance for the rest."""
+    count = max(1, min(AXES, len(values) // 4, values.shape[1] // 2))
+    variances, axes = torch.linalg.eigh(values.T.double().cov())
+    variances = torch.cat([variances[-count:], variances[:-count].mean(0, keepdim=True)])
+    precisions = 1 / (variances + 1e-3 * variances.mean())
+    return {"axes": axes[:, -count:].half().float(), "precisions": precisions.float()}

@@ -12,7 +12,7 @@ from trt_skin_training.checkpoint import under
 from trt_skin_training.configs import ClassifierConfig, SegmenterConfig
 from trt_skin_training.networks.afcf import AFCFNet
 from trt_skin_training.networks.backbone import Backbone
-from trt_skin_training.networks.crop import Box, Crop, Sampling
+from trt_skin_training.networks.crop import BlankGuard, Box, Crop, Sampling
 from trt_skin_training.networks.head import Head
 
 
@@ -22,14 +22,14 @@ class Extractor(nn.Module):
     def __init__(self, segmenter: AFCFNet, backbone: Backbone) -> None:
         super().__init__()
         self.segmenter, self.backbone = segmenter, backbone
-        self.box, self.crop = Box(), Crop()
+        self.guard, self.box, self.crop = BlankGuard(), Box(), Crop()
         self.sampling = Sampling(backbone.config.frame_size, backbone.config.crop_size)
 
     def forward(self, frames: Tensor) -> tuple[Tensor, ...]:
         """uint8 frames, [B, S, S, 3] → mask logits, box and features, all in fp32."""
         # TensorRT cannot transpose uint8, so the cast comes first.
         images = frames.to(self.segmenter.out.weight.dtype).permute(0, 3, 1, 2)
-        logits = self.segmenter(images).float()
+        logits = self.guard(self.segmenter(images).float(), images)
         box = self.box(logits)
         return logits, box, self.backbone(self.crop(images, self.sampling(box))).float()
 

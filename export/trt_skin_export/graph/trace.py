@@ -19,7 +19,7 @@ IR_VERSION = 10
 EXTRACTED = ("mask_logits", "box", "features")
 # `derive_graph` reads these prefixes to decide which nodes may leave fp32.
 _PARTS = {"segmenter": "segmenter", "backbone": "backbone", "crop": "crop"}
-_PARTS |= {"box": "box", "sampling": "box"}
+_PARTS |= {"guard": "box", "box": "box", "sampling": "box"}
 
 
 def trace_extractor(extractor: Extractor) -> onnx.ModelProto:

@@ -2,15 +2,26 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 SPREADS = 2.8  # half the box's side, in standard deviations; a disc's radius is 2
 LEAST_HALF_SIDE = 0.3  # of the frame, so that small lesions are not blown up
+LEAST_CONTRAST = 3.0  # of 255, between patches; the guard fades out at twice this
 LEAST_MASS = 0.002  # of the frame; below twice this, the box grows to the whole frame
 
 
 def centres(count: int, like: Tensor) -> Tensor:
     """The pixel centres of a line of `count` pixels, in 0 to 1."""
     return (torch.arange(count, dtype=torch.float32, device=like.device) + 0.5) / count
+
+
+class BlankGuard(nn.Module):
+    """Empties the mask of a frame with no contrast. To the segmenter, black is all lesion."""
+
+    def forward(self, logits: Tensor, images: Tensor) -> Tensor:
+        patches = F.avg_pool2d(images, images.shape[2] // 8).float()  # noise averages out
+        contrast = (patches.amax((2, 3)) - patches.amin((2, 3))).amax(1)
+        return logits - 100 * (2 - contrast / LEAST_CONTRAST).clamp(0.0, 1.0)[:, None, None]
 
 
 class Box(nn.Module):

@@ -22,7 +22,8 @@ class Head(nn.Module):
     gamma: Tensor  # [1]
     beta: Tensor  # [L, classes], times the calibration's scale
     bias: Tensor  # [classes], from the calibration
-    prototypes: Tensor  # [P, F]: the directions that training features cluster around
+    axes: Tensor  # [F, K]: the training features' leading principal axes
+    precisions: Tensor  # [K + 1]: 1 / variance along each, and then along all the others
 
     def __init__(self, tensors: dict[str, Tensor]) -> None:
         super().__init__()
@@ -32,5 +33,11 @@ class Head(nn.Module):
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
         x = features - self.centre
         kernel = rbf(direction(x.index_select(1, self.selected)), self.landmarks, self.gamma)
-        familiarity = (direction(x) @ self.prototypes.T).amax(1)
-        return torch.softmax(kernel @ self.beta + self.bias, dim=1), familiarity
+        return torch.softmax(kernel @ self.beta + self.bias, dim=1), self.familiarity(x)
+
+    def familiarity(self, x: Tensor) -> Tensor:
+        """1 / (1 + squared Mahalanobis distance per feature): about 0.5 for a typical image."""
+        along = x @ self.axes
+        across = (x - along @ self.axes.T).square().sum(1, keepdim=True)
+        distance = (torch.cat([along.square(), across], dim=1) * self.precisions).sum(1)
+        return 1 / (1 + distance / len(self.centre))
