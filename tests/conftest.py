@@ -7,6 +7,9 @@ from tests.tiny import TINY_CLASSIFIER, TINY_SEGMENTER, trt_skin, write_dataset
 from trt_skin.bundle import Bundle
 from trt_skin.gpu.presence import gpu_count
 
+# On a busy machine, OpenMP threads that spin for each other slow tiny networks a hundredfold.
+os.environ.setdefault("OMP_NUM_THREADS", "1")
+
 
 def pytest_runtest_setup(item):
     if item.get_closest_marker("gpu") and not gpu_count():

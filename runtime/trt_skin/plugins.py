@@ -1,4 +1,4 @@
-"""Entry points, through which the heavier packages extend the runtime without its importing them."""
+"""Entry points, which let the heavier packages extend a runtime that does not import them."""
 
 from functools import cache
 from importlib.metadata import EntryPoints, distribution

@@ -1,38 +1,59 @@
-"""Rounding a network to fp16 once, so that PyTorch and the ONNX graph hold the same weights."""
+"""Rounding a network to 16 bits once, so that every back end and precision has the same weights."""
 
 import copy
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
 from trt_skin_training.checkpoint import Tensors
+from trt_skin_training.networks.pretrained import Normalize
+
+INPUT_SCALE = 64.0  # a power of two, so that scaling pixels rounds nothing
 
 
 @torch.no_grad()
 def round_weights(network: nn.Module, example: Tensor) -> None:
-    """Move each batch norm's scale into the convolution before it, then round the filters.
+    """Move each scale into a convolution, then round to values that fp16 and bf16 both hold.
 
-    Folding the norms at export then multiplies each filter by 1, so nothing is rounded twice.
+    Folding the batch norms at export then multiplies each filter by 1, so nothing is rounded twice.
     The norms keep statistics that match their new input, so the network can still be trained.
     """
     before, original = network(example), copy.deepcopy(network.state_dict())
-    for conv, norm in _conv_norm_pairs(network, example):
-        assert norm.running_mean is not None and norm.running_var is not None
-        scale = norm.weight / (norm.running_var + norm.eps).sqrt()
-        conv.weight *= scale[:, None, None, None]
-        if conv.bias is not None:
-            conv.bias *= scale
-        norm.running_mean *= scale
-        norm.running_var *= scale**2
-        norm.weight.copy_((norm.running_var + norm.eps).sqrt())
-    if not torch.allclose(
-        network(example), before, rtol=1e-3, atol=1e-3 * before.abs().max().item()
-    ):
+    pairs = _fed_pairs(network, example)
+    for first, second in pairs:
+        (_absorb_input_scale if isinstance(first, Normalize) else _absorb_norm)(first, second)
+    if (network(example) - before).abs().max() > 1e-3 * before.abs().max():
         # Some convolution also feeds a shortcut, as in pre-activation networks.
         network.load_state_dict(original)
-    for parameter in network.parameters():
-        if parameter.ndim > 1:
-            parameter.copy_(parameter.half())
+    for conv in network.modules():
+        if isinstance(conv, nn.Conv1d | nn.Conv2d):
+            for parameter in conv.parameters():
+                parameter.copy_(_rounded(parameter))
+    for first, second in pairs:
+        if isinstance(first, Normalize):
+            first.mean.round_()
+        else:
+            second.bias.copy_(second.running_mean + _rounded(second.bias - second.running_mean))
+
+
+def _rounded(tensor: Tensor) -> Tensor:
+    return tensor.bfloat16().half().float()
+
+
+def _absorb_input_scale(normalize: Any, conv: Any) -> None:
+    conv.weight *= INPUT_SCALE / normalize.std
+    normalize.std.fill_(INPUT_SCALE)
+
+
+def _absorb_norm(conv: Any, norm: Any) -> None:
+    scale = norm.weight / (norm.running_var + norm.eps).sqrt()
+    conv.weight *= scale[:, None, None, None]
+    if conv.bias is not None:
+        conv.bias *= scale
+    norm.running_mean *= scale
+    norm.running_var *= scale**2
+    norm.weight.copy_((norm.running_var + norm.eps).sqrt())
 
 
 def narrowed(tensors: Tensors) -> Tensors:
@@ -43,16 +64,18 @@ def narrowed(tensors: Tensors) -> Tensors:
     }
 
 
-def _conv_norm_pairs(network: nn.Module, example: Tensor) -> list[tuple[nn.Conv2d, nn.BatchNorm2d]]:
-    """The convolutions whose output goes straight to a batch norm, found by running `network`."""
-    makers: dict[int, tuple[nn.Conv2d, Tensor]] = {}  # holding a tensor keeps its id unique
+def _fed_pairs(network: nn.Module, example: Tensor) -> list[tuple[Any, Any]]:
+    """Each convolution that feeds a batch norm, and the input scaling with its convolution."""
+    makers: dict[int, tuple[nn.Module, Tensor]] = {}  # holding a tensor keeps its id unique
     pairs = []
 
     def note(module: nn.Module, inputs: tuple[Tensor, ...], output: Tensor) -> None:
-        if isinstance(module, nn.Conv2d):
+        maker, _ = makers.get(id(inputs[0]), (None, None))
+        for wanted, kind in ((nn.Conv2d, nn.BatchNorm2d), (Normalize, nn.Conv2d)):
+            if isinstance(module, kind) and isinstance(maker, wanted):
+                pairs.append((maker, module))
+        if isinstance(module, nn.Conv2d | Normalize):
             makers[id(output)] = module, output
-        elif isinstance(module, nn.BatchNorm2d) and id(inputs[0]) in makers:
-            pairs.append((makers[id(inputs[0])][0], module))
 
     with nn.modules.module.register_module_forward_hook(note):
         network(example)

@@ -11,12 +11,13 @@ HALF_SCOPES = ("input/", "segmenter/", "crop/", "backbone/")
 
 FLOAT = TensorProto.FLOAT
 HALF_TYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
+_BF16_SPARED = 4  # convolutions
 _FP32_ONLY = ("Range", "Constant", "ConstantOfShape")  # their readers cast what they give
 _FP32_INPUTS = {("Resize", 1), ("Resize", 2)}  # the region and the scales
 
 
 def to_half(model: onnx.ModelProto, precision: str) -> None:
-    """Retype the nodes in `HALF_SCOPES`, with a Cast wherever a tensor meets the other type."""
+    """Retype the networks' nodes, with a Cast wherever a tensor meets the other type."""
     graph, narrow = model.graph, HALF_TYPES[precision]
     weights = constants(graph)
     types = dict.fromkeys(_float_tensors(model), FLOAT)
@@ -36,8 +37,9 @@ def to_half(model: onnx.ModelProto, precision: str) -> None:
                 nodes.append(helper.make_node("Cast", [name], [copy], f"{scope}/{copy}", to=wanted))
         return copy
 
+    halved = _halved_nodes(graph, precision)
     for node in graph.node:
-        half = node.name.startswith(HALF_SCOPES) and node.op_type not in _FP32_ONLY
+        half = node.name in halved
         scope = node.name.partition("/")[0]
         for index, name in enumerate(node.input):
             if node.op_type not in ("Cast", "Shape"):  # these two read any type
@@ -56,6 +58,21 @@ def to_half(model: onnx.ModelProto, precision: str) -> None:
             else:
                 types[name] = narrow
     replace_all(graph.node, nodes)
+
+
+def _halved_nodes(graph: onnx.GraphProto, precision: str) -> set[str]:
+    """bf16 rounds a bright pixel to whole levels, which the classifier sees as texture.
+
+    So there the crop and the backbone's first layers stay in fp32.
+    """
+    names, convolutions = set(), 0
+    for node in graph.node:
+        convolutions += node.name.startswith("backbone/") and node.op_type == "Conv"
+        early = node.name.startswith("backbone/") and convolutions <= _BF16_SPARED
+        spared = precision == "bf16" and (early or node.name.startswith(("input/", "crop/")))
+        if node.name.startswith(HALF_SCOPES) and node.op_type not in _FP32_ONLY and not spared:
+            names.add(node.name)
+    return names
 
 
 def _float_tensors(model: onnx.ModelProto) -> list[str]:

@@ -13,8 +13,7 @@ import click
 import trt_skin
 from trt_skin.errors import TrtSkinError
 from trt_skin.files import atomic_path, write_atomically
-from trt_skin.outputs.rows import as_text
-from trt_skin.outputs.rows import printable
+from trt_skin.outputs.rows import as_text, printable
 from trt_skin.tables import column_key
 from trt_skin_training.data.challenges import with_side_tables
 from trt_skin_training.data.dataset import Dataset, load_dataset
@@ -87,7 +86,7 @@ def _with_columns(samples: list[Sample], wanted: Sequence[str], folder: Path) ->
 
 
 def _write_csv(path: Path, rows: Iterable[list[Any]]) -> None:
-    def cell(value: Any) -> str:
+    def cell(value: Any) -> str | None:
         if isinstance(value, str):
             return as_text(value)
         return "" if math.isnan(value) else f"{value:.6f}"

@@ -1,0 +1,132 @@
+import csv
+import json
+import shutil
+import sys
+
+import numpy as np
+import onnx
+import pytest
+from PIL import Image
+from safetensors.numpy import load_file
+
+import trt_skin as api
+from tests.tiny import trt_skin
+from trt_skin.bundle import Bundle
+from trt_skin_export.graph import bundling
+
+
+@pytest.fixture(params=["tiny", "shipped"])
+def bundle(request):
+    return request.getfixturevalue("tiny_bundle") if request.param == "tiny" else Bundle.open()
+
+
+def test_generated_data_goes_through_train_export_build_and_infer(tiny_data, tiny_bundle, tmp_path):
+    model = ("--model", tiny_bundle.folder)
+    trt_skin("build", *model, "--arch", "sm86", "-o", tmp_path / "engines")
+    (engine,) = (tmp_path / "engines").glob("*.engine")
+    assert engine.stat().st_size > 10_000
+
+    trt_skin("infer", tiny_data, *model, "-o", tmp_path / "out")
+    truths, rows = (
+        list(csv.DictReader(table.read_text(encoding="utf-8-sig").splitlines()))
+        for table in (tiny_data, tmp_path / "out/results.csv")
+    )
+    held = [
+        (truth, row) for truth, row in zip(truths, rows, strict=True) if truth["split"] == "test"
+    ]
+    assert np.mean([truth["label"] == row["label"] for truth, row in held]) > 0.9
+    for truth, row in held:
+        true = np.array(Image.open(tiny_data.parent / truth["mask"]))
+        assert np.mean(np.array(Image.open(tmp_path / "out" / row["mask"])) == true) > 0.95
+
+
+def test_the_attention_is_one_node_with_what_the_parser_needs_to_choose_the_plugin(bundle):
+    model = onnx.load(bundle.graph_path)
+    (node,) = (node for node in model.graph.node if node.domain)
+    attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
+    assert (node.domain, node.op_type, len(node.input)) == ("trt_skin", "FarmAttention", 4)
+    assert attributes == {"plugin_namespace": b"trt_skin", "aot": 1}
+    assert [(f.domain, f.name) for f in model.functions] == [("trt_skin", "FarmAttention")]
+
+
+def test_the_graph_has_a_dynamic_batch_and_no_batch_norm(bundle):
+    graph = onnx.load(bundle.graph_path).graph
+    assert all(v.type.tensor_type.shape.dim[0].dim_param for v in (*graph.input, *graph.output))
+    assert "BatchNormalization" not in {node.op_type for node in graph.node}
+    parts = {node.name.partition("/")[0] for node in graph.node}
+    assert parts == {"input", "segmenter", "box", "crop", "backbone", "head"}
+
+
+def test_the_shipped_weights_are_stored_in_fp16():
+    bundle = Bundle.open()
+    initializers = onnx.load(bundle.graph_path).graph.initializer
+    for weights in (
+        load_file(bundle.weights_path).values(),
+        map(onnx.numpy_helper.to_array, initializers),
+    ):
+        sizes = [(each.size, each.dtype == np.float16) for each in weights]
+        assert sum(size for size, half in sizes if half) > 0.95 * sum(size for size, _ in sizes)
+
+
+def test_a_bundle_names_no_folder_of_the_machine_that_made_it(bundle, tiny_data):
+    for file in bundle.folder.iterdir():
+        for folder in (sys.prefix, "site-packages", "trt_skin_training", str(tiny_data.parent)):
+            assert folder.encode() not in file.read_bytes()
+
+
+def test_refit_takes_a_clinics_own_classes_and_keeps_the_masks(tiny_data, tiny_bundle, tmp_path):
+    manifest = tiny_data.with_name("clinic.csv")
+    text = tiny_data.read_text().replace("MEL", "Mélanome").replace("NV", "bénin")
+    manifest.write_text(text.replace("VASC", "bénin"), encoding="utf-8")
+    command = ("refit", manifest, "--model", tiny_bundle.folder, "-o", tmp_path / "new")
+    assert "no class 'MEL'" in trt_skin(*command, "--malignant=MEL", status=2)
+    trt_skin(*command, "--malignant=mélanome")
+    images = [tiny_data.parent / f"images/{index}.png" for index in (9, 4, 14)]
+    with api.load(tmp_path / "new") as new, api.load(tiny_bundle.folder) as old:
+        results = list(new.stream(images))
+        np.testing.assert_array_equal(results[0].mask, old.predict(images[0]).mask)
+    assert [result.label for result in results] == ["Mélanome", "bénin", "bénin"]
+    assert results[0].malignant == results[0].probabilities["Mélanome"]
+    trt_skin("build", "--model", tmp_path / "new", "--arch=sm86", "-o", tmp_path / "engines")
+    assert "already holds a bundle" in trt_skin(*command, status=2)
+
+
+def test_a_graph_that_disagrees_with_pytorch_is_not_written(
+    tiny_data, tiny_bundle, tmp_path, monkeypatch
+):
+    def swap_q_and_v(model):
+        node = next(node for node in model.graph.node if node.domain)
+        node.input[0], node.input[2] = node.input[2], node.input[0]
+        return without_head(model)
+
+    without_head = bundling.without_head
+    monkeypatch.setattr(bundling, "without_head", swap_q_and_v)
+    printed = trt_skin(
+        "refit", tiny_data, "--model", tiny_bundle.folder, "-o", tmp_path / "b", status=2
+    )
+    assert "mask_logits differs from PyTorch's" in printed
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_the_wrong_kind_of_checkpoint_is_named(tiny_data, tiny_runs, tmp_path):
+    command = ("export", tiny_data, "-o", tmp_path, "--classifier", tiny_runs / "classifier")
+    assert "holds a classifier" in trt_skin(
+        *command, "--segmenter", tiny_runs / "classifier", status=2
+    )
+    assert "not a checkpoint" in trt_skin(*command, "--segmenter", tiny_data, status=2)
+
+
+def test_a_damaged_or_later_bundle_is_refused_by_name(tiny_bundle, tmp_path):
+    folder = shutil.copytree(tiny_bundle.folder, tmp_path / "bundle")
+    fields = json.loads((folder / "model.json").read_text())
+    (folder / "model.onnx").write_bytes((folder / "model.onnx").read_bytes()[:-1])
+    with pytest.raises(api.TrtSkinError, match=r"model\.onnx is missing or damaged"):
+        api.load(folder, device="cpu")
+    for change, cause in [
+        ({"format_version": 2}, "bundle format 2"),
+        ({"label_weights": [1]}, r"model\.json is damaged"),
+        ({"frame_size": 65}, r"model\.json is damaged"),
+    ]:
+        (folder / "model.json").write_text(json.dumps(fields | change))
+        with pytest.raises(api.TrtSkinError, match=cause):
+            api.load(folder)
