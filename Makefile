@@ -1,9 +1,38 @@
-# make gpu-check [IMAGES=FOLDER] [OUT=FOLDER] [MODEL=BUNDLE] [ONLY="PART ..."] [LIMIT=SECONDS] [REHEARSE=1]
 PYTHON ?= python3
-OUT ?= out/gpu-check
+BIN := .venv/bin
+EXTRAS := $(if $(filter x86_64,$(shell uname -m)),[openvino])
 
-.PHONY: gpu-check
+.PHONY: demo dev test lint gpu-check
+
+# make demo [IMAGES=FOLDER] [OUT=FOLDER]: install without PyTorch, and run infer.
+demo: .venv/runtime
+	$(if $(IMAGES),,test -d out/samples || $(BIN)/trt-skin samples out/samples)
+	$(BIN)/trt-skin infer "$(or $(IMAGES),out/samples)" -o "$(or $(OUT),out/demo)" --overlays --resume
+
+dev: .venv/dev
+
+test: dev
+	$(BIN)/pytest
+
+lint: dev
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+	$(BIN)/lint-imports
+
+# make gpu-check [IMAGES=FOLDER] [OUT=FOLDER] [MODEL=BUNDLE] [ONLY="PART ..."] [LIMIT=SECONDS] [REHEARSE=1]
 gpu-check:
-	PYTHONPATH="benchmarks$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m trt_skin_benchmarks.gpu.check "$(OUT)" \
+	PYTHONPATH="benchmarks$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m trt_skin_benchmarks.gpu.check "$(or $(OUT),out/gpu-check)" \
 		$(if $(IMAGES),--images "$(IMAGES)") $(if $(MODEL),--model "$(MODEL)") \
 		$(if $(ONLY),--only $(ONLY)) $(if $(LIMIT),--seconds $(LIMIT)) $(if $(REHEARSE),--rehearse)
+
+$(BIN)/pip:
+	$(PYTHON) -m venv .venv
+
+.venv/runtime: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.$(EXTRAS)'
+	touch $@
+
+.venv/dev: pyproject.toml | $(BIN)/pip
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@

@@ -36,7 +36,7 @@ def tinted(rng: Generator, image: NDArray, mask: NDArray) -> Pair:
 
 def zoomed(rng: Generator, image: NDArray, mask: NDArray) -> Pair:
     """Cut away 40 to 90% of the skin on each side, so that the lesion nearly fills the frame."""
-    window = []
+    window: list[slice] = []
     for inside in (np.flatnonzero(mask.any(1)), np.flatnonzero(mask.any(0))):
         closer = rng.uniform(0.4, 0.9)
         end = mask.shape[len(window)] - 1

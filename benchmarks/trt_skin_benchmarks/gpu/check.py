@@ -11,7 +11,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 from pathlib import Path
 
-from trt_skin_benchmarks.gpu.checkout import ROOT, bare_environment
+from trt_skin_benchmarks.gpu.checkout import JPEG_DECODER, ROOT, bare_environment
 from trt_skin_benchmarks.gpu.parts import Outcome, Part, run_part
 from trt_skin_benchmarks.gpu.report import render
 
@@ -87,6 +87,7 @@ def check(options: argparse.Namespace, scratch: Path) -> list[Outcome]:
         "run": "a rehearsal on the CPU: no figure is a GPU's" if options.rehearse else "GPU",
         "date": time.strftime("%Y-%m-%d %H:%M %Z"),
         "Python": platform.python_version(),
+        "JPEG decoder": JPEG_DECODER,
         "images": str(options.images or "generated"),
     }
     outcomes: list[Outcome] = []

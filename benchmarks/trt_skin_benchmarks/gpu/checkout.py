@@ -2,9 +2,13 @@
 
 import os
 import tomllib
+from importlib.util import find_spec
 from pathlib import Path
 
 ROOT = Path(__file__).resolve().parents[3]
+JPEG_DECODER = "simplejpeg" if find_spec("simplejpeg") else "Pillow, as simplejpeg is missing"
+# The runtime gives to Pillow any file that simplejpeg declines.
+_DECLINING = "def decode_jpeg(*_, **__):\n    raise ValueError('simplejpeg is not installed')\n"
 
 
 def bare_environment(scratch: Path) -> dict[str, str]:
@@ -22,6 +26,8 @@ def bare_environment(scratch: Path) -> dict[str, str]:
             for group, points in project["entry-points"].items()
         )
     )
+    if JPEG_DECODER != "simplejpeg":
+        (scratch / "simplejpeg.py").write_text(_DECLINING)
     packages = settings["tool"]["hatch"]["build"]["targets"]["wheel"]["packages"]
     folders = [scratch, *((ROOT / package).parent for package in packages), ROOT]
     path = os.pathsep.join([*map(str, folders), *filter(None, [os.environ.get("PYTHONPATH")])])

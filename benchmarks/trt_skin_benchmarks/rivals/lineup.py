@@ -72,7 +72,7 @@ def in_openvino(graph: Path, precision: str, workers: int, threads: int) -> Netw
 
 
 def in_torch(model: torch.nn.Module) -> Networks:
-    model.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
+    model.to(memory_format=torch.channels_last)
 
     @torch.inference_mode()
     def run(frames: Any) -> Any:
