@@ -56,7 +56,7 @@ class Driver:
 def _run(job: Job, actors: Actors, work: Iterable[Chunk]) -> Iterator[Report]:
     _configure()
     # Ray spills these to disk if need be, as it may for a tar file, whose images travel in them.
-    blocks = [ray.put(pyarrow.table({"chunk": [pickle.dumps(chunk)]})) for chunk in work]
+    blocks: list[Any] = [ray.put(pyarrow.table({"chunk": [pickle.dumps(chunk)]})) for chunk in work]
     if not blocks:
         return
     count = min(actors.count, len(blocks))
