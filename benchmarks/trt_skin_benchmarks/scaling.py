@@ -144,6 +144,7 @@ def measure(
         distinct = len(workload.files)
         passes = math.ceil(images / distinct)
         folder, total = workload.folder(passes), passes * distinct
+        setting = {"images": total, "clients": clients, "rounds": rounds, **workload.describe()}
         for _ in range(rounds):
             rate, cpu, rows = run_infer(folder, total, flags)
             trials["infer"].append(Trial(rate, cpu, 0))
@@ -161,7 +162,6 @@ def measure(
         }
         for name, each in trials.items()
     }
-    setting = {"images": total, "clients": clients, "rounds": rounds, **workload.describe()}
     return {"machine": machine.describe(), "setting": setting, "figures": figures}
 
 
