@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 import trt_skin
-from trt_skin.backends import NAMES, PRECISIONS
 from trt_skin.errors import TrtSkinError
 from trt_skin.files import write_atomically
+from trt_skin.options import model_options
 
 
 @click.command(context_settings={"show_default": True})
@@ -36,11 +36,7 @@ from trt_skin.files import write_atomically
     "--seconds", type=click.FloatRange(0, min_open=True), default=1.0, help="For a trial."
 )
 @click.option("--rounds", type=click.IntRange(min=1), default=5, help="Trials of each contender.")
-@click.option("--model", metavar="BUNDLE", help="A bundle's folder.  [default: the shipped model]")
-@click.option("--engine", metavar="FILE", help="A TensorRT engine from `trt-skin build`.")
-@click.option("--backend", type=click.Choice(NAMES), default="auto")
-@click.option("--device", metavar="cpu|cuda:N")
-@click.option("--precision", type=click.Choice(PRECISIONS))
+@model_options
 def bench(
     sources: tuple[str, ...],
     output: Path | None,
@@ -71,7 +67,9 @@ def bench(
     if output:
         output.mkdir(parents=True, exist_ok=True)
 
-    flags = [f"--{name}={value}" for name, value in options.items() if value]
+    flags = [f"--{name}={value}" for name, value in options.items() if isinstance(value, str)]
+    flags += [f"--device={device}" for device in options["device"]]
+    flags += ["--device-decode"] * options["device_decode"]
     with tempfile.TemporaryDirectory() as scratch, trt_skin.load(**options) as model:
         click.echo(f"Using {model.backend}", err=True)
         files = workloads.workloads(sources, Path(scratch))

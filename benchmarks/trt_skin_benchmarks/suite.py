@@ -11,9 +11,10 @@ from pathlib import Path
 from typing import Any
 
 import click
+import cv2
 
 from trt_skin import Model
-from trt_skin.errors import needs_extra
+from trt_skin.errors import TrtSkinError, needs_extra
 from trt_skin.outputs.settings import Settings
 from trt_skin_benchmarks import machine, ours, process, targets
 from trt_skin_benchmarks.rivals.script import Rival
@@ -44,6 +45,8 @@ class Suite:
         }
         rivals: list[Rival] = []
         if with_rivals:
+            if not all(cv2.haveImageReader(str(f)) for each in workloads for f in each.files):
+                raise TrtSkinError("the rivals' OpenCV cannot read these files: give JPEGs or PNGs")
             _say("Preparing the rivals; their first export takes a few minutes")
             with needs_extra("bench"):
                 from trt_skin_benchmarks.rivals import checks, lineup

@@ -1,4 +1,4 @@
-"""The options with which `infer` and `serve` choose a model. They are the arguments of `load`."""
+"""The options with which a command chooses a model. They are the arguments of `load`."""
 
 from collections.abc import Callable
 from typing import Any

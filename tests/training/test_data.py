@@ -5,7 +5,7 @@ import pytest
 from PIL import Image
 
 from trt_skin.errors import TrtSkinError
-from trt_skin_training.data.dataset import load_dataset
+from trt_skin_training.data.dataset import load_dataset, load_for_training
 from trt_skin_training.data.frames import Frames, read_mask
 
 SHAPE = np.zeros((6, 8), bool)
@@ -194,3 +194,45 @@ def test_the_real_label_files_agree_with_the_manifest(real_data, tmp_path):
     samples = load_dataset(lay_out(tmp_path, tables | {f"{n}.jpg": "" for n in names})).samples
     assert [s.label for s in samples] == [truth[s.image.stem] for s in samples]
     assert all(s.group.startswith("HAM_") for s in samples)
+
+
+def test_a_mask_with_several_kinds_of_region_is_refused(tmp_path):
+    Image.fromarray(np.array([[0, 1, 2]], np.uint8)).save(tmp_path / "mask.png")
+    with pytest.raises(TrtSkinError, match=r"levels \[0, 1, 2\]"):
+        read_mask(tmp_path / "mask.png")
+
+
+def test_patients_stay_whole_and_their_rare_class_reaches_every_split(tmp_path):
+    rows = [f"{i}.png,{'melanoma' if i % 15 == 0 else 'nevus'},p{i // 3}" for i in range(120)]
+    files = {f"{i}.png": "" for i in range(120)}
+    files["manifest.csv"] = "\n".join(["Image,Diagnosis,Patient ID", *rows])
+    samples = load_dataset(lay_out(tmp_path, files)).samples
+    assert len({(s.group, s.split) for s in samples}) == 40
+    assert Counter(s.split for s in samples if s.label == "melanoma") == {
+        "train": 5,
+        "val": 1,
+        "test": 2,
+    }
+
+
+def test_a_folder_keeps_its_tables_split_and_its_own_name_and_follows_links(tmp_path):
+    table = "image,label,split\na.png,Nevus,test\nb.png,nevus,test\n"
+    lay_out(tmp_path, pictures("far/a.png", "far/b.png") | {"set/labels.csv": table})
+    (tmp_path / "set/images").symlink_to(tmp_path / "far")
+    (tmp_path / "set/loop").symlink_to(tmp_path / "set")
+    assert [(s.label, s.split) for s in load_dataset(tmp_path / "set").samples] == [
+        ("Nevus", "test")
+    ] * 2
+    official = (tmp_path / "far").rename(tmp_path / "ISIC-2017_Test_v2_Data")
+    assert {s.split for s in load_dataset(official).samples} == {"test"}
+
+
+def test_training_gets_a_val_split_and_never_another_sets_test_image(tmp_path):
+    rows = [f"x/ISIC_{i}.jpg,NV,train" for i in range(11)]
+    files = {f"x/ISIC_{i}.jpg": "" for i in range(11)} | {"y/ISIC_03.jpg": ""}
+    files["a.csv"] = "\n".join(["image,label,split", *rows])
+    files["b.csv"] = "image,label,split\ny/ISIC_03.jpg,NV,test"
+    lay_out(tmp_path, files)
+    first, second = load_for_training([tmp_path / "a.csv", tmp_path / "b.csv"])
+    assert 3 not in {s.isic_number for s in first.samples} and len(second.samples) == 1
+    assert Counter(s.split for s in first.samples) == {"train": 9, "val": 1}

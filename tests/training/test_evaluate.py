@@ -1,12 +1,14 @@
 import csv
 import json
+import shutil
 
 import numpy as np
 import pytest
 from sklearn import metrics
 
 from tests.tiny import trt_skin
-from trt_skin.bundle import Metadata, Thresholds
+from trt_skin.bundle import Bundle, Metadata, Thresholds
+from trt_skin_training.data.seen import seen_in
 from trt_skin_training.evaluation.answers import Answers
 from trt_skin_training.evaluation.bootstrap import estimate
 from trt_skin_training.evaluation.figures import confusion, figures, mean
@@ -116,3 +118,22 @@ def test_evaluate_names_an_unknown_column_or_label(tiny_data, tiny_bundle):
     manifest = tiny_data.with_name("renamed.csv")
     manifest.write_text(tiny_data.read_text().replace("VASC", "wart"))
     assert "labelled 'wart'" in trt_skin("evaluate", manifest, *model, status=2)
+
+
+def test_a_figure_from_a_few_lesions_has_no_interval():
+    values, few = np.ones(50), np.arange(50) < 2
+    found = estimate(
+        lambda w: {"rare": mean(w, values, few), "all": mean(w, values)}, np.arange(50)
+    )
+    assert (found["rare"]["low"], found["all"]["low"]) == (None, 1)
+
+
+def test_lesions_that_the_model_learnt_from_are_left_out(tiny_data, tmp_path):
+    numbers = [min(seen_in(Bundle.open().metadata.training)), 9_000_001, 9_000_002]
+    lines = ["image,label,group"]
+    for number, group in zip(numbers, "aab", strict=True):
+        shutil.copy(tiny_data.parent / "images/0.png", tmp_path / f"ISIC_{number:07}.png")
+        lines.append(f"ISIC_{number:07}.png,NV,{group}")
+    (tmp_path / "manifest.csv").write_text("\n".join(lines))
+    printed = trt_skin("evaluate", tmp_path, "--split=all")
+    assert "1 of 3 images" in printed and "their lesions: 2 images" in printed

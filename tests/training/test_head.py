@@ -54,3 +54,12 @@ def test_a_reduced_head_classifies_new_images_and_meets_its_thresholds():
     assert (fit.head(3 * torch.randn(100, 24))[1] < fit.thresholds.familiarity).all()
     caught = fit.head(val.values)[0][val.labels == 2, 2] >= fit.thresholds.malignant
     assert 0.9 <= caught.float().mean() < 0.95
+
+
+def test_cross_validation_sets_sound_thresholds_from_a_tiny_val_split():
+    train, val, new = clusters(200), clusters(6), clusters(3000)
+    assert fit_head(train, val, [2], 24, 64).thresholds.malignant is None
+    fit = fit_head(train, val, [2], 24, 64, folds=torch.arange(206) % 5)
+    p, familiarity = fit.head(new.values)
+    assert (familiarity < fit.thresholds.familiarity).float().mean() < 0.03
+    assert (p[new.labels == 2, 2] >= fit.thresholds.malignant).float().mean() > 0.8

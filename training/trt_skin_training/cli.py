@@ -45,7 +45,12 @@ def run_options(epochs: int, batch_size: int, rate: float) -> Callable[[Any], An
         ),
         click.option("--epochs", type=POSITIVE, default=epochs),
         click.option("--batch-size", type=click.IntRange(min=2), default=batch_size),
-        click.option("--learning-rate", type=click.FloatRange(0, min_open=True), default=rate),
+        click.option(
+            "--learning-rate",
+            type=click.FloatRange(0, min_open=True),
+            default=rate,
+            help="With --init, the default is a fifth of this.",
+        ),
         click.option("--seed", type=click.IntRange(min=0), default=0),
         click.option("--device", help="cpu or cuda:N.  [default: a GPU if there is one]"),
         click.option(
@@ -75,8 +80,10 @@ def given(options: dict[str, Any], *names: str) -> dict[str, Any]:
 def start(config: SegmenterConfig | ClassifierConfig, options: dict[str, Any]) -> None:
     with needs_extra("train"):
         from trt_skin_training import runs
-    source = click.get_current_context().get_parameter_source("epochs")
-    runs.train(config, new_length=source is not ParameterSource.DEFAULT, **options)
+    source = click.get_current_context().get_parameter_source
+    if options["init"] and source("learning_rate") is ParameterSource.DEFAULT:
+        options["learning_rate"] /= 5
+    runs.train(config, new_length=source("epochs") is not ParameterSource.DEFAULT, **options)
 
 
 def parse_widths(text: str) -> tuple[int, ...]:

@@ -1,6 +1,7 @@
 """Fitting the head on features: selection, the KELM, calibration and thresholds."""
 
 from dataclasses import dataclass
+from functools import partial
 from itertools import product
 
 import numpy as np
@@ -13,11 +14,12 @@ from trt_skin_training.kelm import Kelm
 from trt_skin_training.loop import balanced, draw_epoch
 from trt_skin_training.networks.head import Head, direction, rbf
 
-GAMMAS, CS = (0.25, 0.5, 1.0, 2.0), (0.1, 0.3, 1.0, 3.0, 10.0)
+GAMMAS, CS = (0.06, 0.25, 1.0), (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 AXES = 256
 UNFAMILIAR_SHARE = 0.012  # of validation images
 LESION_AREA = 0.001
 MALIGNANT_SENSITIVITY = 0.9
+LEAST_MALIGNANT = 10  # fewer images cannot show where 90% lies
 
 
 @dataclass(frozen=True)
@@ -25,8 +27,16 @@ class Features:
     values: Tensor  # [N, F]
     labels: Tensor  # [N]: a class's index, or -1 for an image that only shows what is familiar
 
+    def __getitem__(self, rows: Tensor) -> "Features":
+        return Features(self.values[rows], self.labels[rows])
+
+    def __add__(self, other: "Features") -> "Features":
+        return Features(
+            torch.cat([self.values, other.values]), torch.cat([self.labels, other.labels])
+        )
+
     def labelled(self) -> "Features":
-        return Features(self.values[self.labels >= 0], self.labels[self.labels >= 0])
+        return self[self.labels >= 0]
 
 
 @dataclass(frozen=True)
@@ -37,25 +47,65 @@ class Fit:
     settings: dict[str, float]
 
 
-def fit_head(
-    train: Features, val: Features, malignant: list[int], features: int, landmarks: int
-) -> Fit:
-    """Solve on `train`, and choose the KELM's settings, calibration and thresholds on `val`."""
-    centre = train.values.mean(0)
-    known, held = train.labelled(), val.labelled()
-    selected = select_features(known, features)
-    x, x_val = (direction((f.values - centre)[:, selected]) for f in (known, held))
-    kelm, settings = search_kelm(Features(x, known.labels), Features(x_val, held.labels), landmarks)
-    head = Head({"centre": centre, "selected": selected, **kelm, **principal_axes(train.values)})
+class Solution:
+    """All that follows from training features alone, for every setting of the KELM."""
 
-    p = head(held.values)[0]
-    prior = known.labels.bincount() / len(known.labels)
+    def __init__(self, train: Features, classes: int, features: int, landmarks: int) -> None:
+        known = train.labelled()
+        centre, selected = train.values.mean(0), select_features(known, features)
+        x = direction((known.values - centre)[:, selected])
+        share = balanced(known.labels.tolist(), 0.5)
+        chosen = np.unique(draw_epoch(share, landmarks, np.random.default_rng(0)))
+        marks = (x if len(x) <= landmarks else x[chosen]).half().float()
+        targets, weights = F.one_hot(known.labels, classes), torch.from_numpy(share * len(x))
+        self.kelms = {
+            g: Kelm(rbf(x, marks, g), rbf(marks, marks, g), targets, weights) for g in GAMMAS
+        }
+        self.tensors = {"centre": centre, "selected": selected, "landmarks": marks}
+        self.tensors |= principal_axes(train.values)
+
+    def head(self, gamma: float, c: float, scale: float = 1, bias: Tensor | None = None) -> Head:
+        beta = self.kelms[gamma].beta(c) * scale
+        bias = torch.zeros(beta.shape[1]) if bias is None else bias
+        return Head({**self.tensors, "gamma": torch.tensor([gamma]), "beta": beta, "bias": bias})
+
+
+def fit_head(
+    train: Features,
+    val: Features,
+    malignant: list[int],
+    features: int,
+    landmarks: int,
+    folds: Tensor | None = None,
+) -> Fit:
+    """Solve on `train`, and choose the KELM's settings, calibration and thresholds on `val`.
+
+    With `folds`, a fold for each image of both, they are chosen by cross-validation instead.
+    """
+    counts = train.labelled().labels.bincount()
+    solve = partial(Solution, classes=len(counts), features=features, landmarks=landmarks)
+    final, both = solve(train), train + val
+    trials = [(final, val)]
+    if folds is not None:
+        trials = [(solve(both[folds != fold]), both[folds == fold]) for fold in folds.unique()]
+    labels = torch.cat([held.labelled().labels for _, held in trials])
+    worth = torch.from_numpy(balanced(labels.tolist(), 0.5)).float()
+
+    candidates = []
+    for gamma, c in product(GAMMAS, CS):
+        scores = torch.cat([s.head(gamma, c).scores(held.labelled().values) for s, held in trials])
+        scale, bias = calibrate(scores, labels)
+        loss = F.cross_entropy(scores * scale + bias, labels, reduction="none") @ worth
+        candidates.append((float(loss), gamma, c, scale, bias, scores))
+    _, gamma, c, scale, bias, scores = min(candidates, key=lambda candidate: candidate[0])
+
+    p = (scores * scale + bias).softmax(1)
+    familiarity = torch.cat([s.head(gamma, c).familiarity(held.values) for s, held in trials])
     thresholds = Thresholds(
-        lesion_area=LESION_AREA,
-        familiarity=float(head(val.values)[1].quantile(UNFAMILIAR_SHARE)),
-        malignant=malignant_threshold(p, held.labels, malignant),
+        LESION_AREA, familiarity_threshold(familiarity), malignant_threshold(p, labels, malignant)
     )
-    return Fit(head, label_weights(p, held.labels, prior).tolist(), thresholds, settings)
+    weights = label_weights(p, labels, counts).tolist()
+    return Fit(final.head(gamma, c, scale, bias), weights, thresholds, {"gamma": gamma, "c": c})
 
 
 def select_features(train: Features, count: int) -> Tensor:
@@ -64,31 +114,6 @@ def select_features(train: Features, count: int) -> Tensor:
     between = torch.stack([x.mean(0) for x in by_class]).var(0)
     within = torch.stack([x.var(0, correction=0) for x in by_class]).mean(0)
     return (between / (within + 1e-6)).argsort(descending=True, stable=True)[:count].sort().values
-
-
-def search_kelm(
-    train: Features, val: Features, count: int
-) -> tuple[dict[str, Tensor], dict[str, float]]:
-    """The calibrated KELM with the least class-weighted log loss on `val`."""
-    share = balanced(train.labels.tolist(), 0.5)
-    chosen = np.unique(draw_epoch(share, count, np.random.default_rng(0)))
-    landmarks = (train.values if len(share) <= count else train.values[chosen]).half().float()
-    targets, weights = F.one_hot(train.labels), torch.from_numpy(share * len(share))
-    val_weights = torch.from_numpy(balanced(val.labels.tolist(), 0.5)).float()
-    solvers = {
-        g: Kelm(rbf(train.values, landmarks, g), rbf(landmarks, landmarks, g), targets, weights)
-        for g in GAMMAS
-    }
-    candidates = []
-    for gamma, c in product(GAMMAS, CS):
-        beta = solvers[gamma].beta(c)
-        scores = rbf(val.values, landmarks, gamma) @ beta
-        scale, bias = calibrate(scores, val.labels)
-        loss = F.cross_entropy(scores * scale + bias, val.labels, reduction="none") @ val_weights
-        candidates.append((float(loss), gamma, c, beta * scale, bias))
-    _, gamma, c, beta, bias = min(candidates, key=lambda candidate: candidate[0])
-    tensors = {"landmarks": landmarks, "gamma": torch.tensor([gamma]), "beta": beta, "bias": bias}
-    return tensors, {"gamma": gamma, "c": c, "landmarks": len(landmarks)}
 
 
 def calibrate(scores: Tensor, labels: Tensor) -> tuple[float, Tensor]:
@@ -112,16 +137,22 @@ def calibrate(scores: Tensor, labels: Tensor) -> tuple[float, Tensor]:
     return parameters[0].item(), parameters[1:].detach()
 
 
-def label_weights(p: Tensor, labels: Tensor, prior: Tensor) -> Tensor:
+def label_weights(p: Tensor, labels: Tensor, counts: Tensor) -> Tensor:
     """The power of the class frequencies that best serves plain and balanced accuracy together."""
     worth = torch.from_numpy(balanced(labels.tolist(), 1.0) + 1 / len(labels))
-    options = [(prior.max() / prior) ** power for power in (0.0, 0.25, 0.5, 0.75, 1.0)]
+    options = [(counts.max() / counts) ** power for power in (0.0, 0.25, 0.5, 0.75, 1.0)]
     return max(options, key=lambda w: float(worth[(p * w).argmax(1) == labels].sum()))
+
+
+def familiarity_threshold(scores: Tensor) -> float:
+    low = float(scores.quantile(UNFAMILIAR_SHARE))
+    # Too few images do not show the tail, so the threshold goes as far below them again.
+    return low if len(scores) * UNFAMILIAR_SHARE > 2 else low * low / float(scores.median())
 
 
 def malignant_threshold(p: Tensor, labels: Tensor, malignant: list[int]) -> float | None:
     scores = p[torch.isin(labels, torch.tensor(malignant))][:, malignant].sum(1)
-    if not len(scores):
+    if len(scores) < LEAST_MALIGNANT:
         return None
     return float(scores.quantile(1 - MALIGNANT_SENSITIVITY, interpolation="lower"))
 

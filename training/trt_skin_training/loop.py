@@ -151,9 +151,10 @@ class Trainer:
         self.scaler.scale(loss).backward()
         self.scaler.step(self.optimizer)
         self.scaler.update()
-        if (steps - 1 - step) % AVERAGE_EVERY == 0:
+        every = min(AVERAGE_EVERY, self.steps)
+        if (steps - 1 - step) % every == 0:
             span = min(AVERAGE_SPAN * steps, 0.2 * step)
-            self._update_average(AVERAGE_EVERY / max(span, AVERAGE_EVERY))
+            self._update_average(every / max(span, every))
         return loss.detach()
 
     def _update_average(self, weight: float) -> None:

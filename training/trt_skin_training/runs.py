@@ -12,7 +12,7 @@ from trt_skin.errors import TrtSkinError
 from trt_skin_training.checkpoint import LAST
 from trt_skin_training.classifier import ClassifierTask
 from trt_skin_training.configs import ClassifierConfig, Schedule, SegmenterConfig
-from trt_skin_training.data.dataset import load_dataset
+from trt_skin_training.data.dataset import load_for_training
 from trt_skin_training.devices import choose_device, keep_freed_memory
 from trt_skin_training.loop import Task, Trainer
 from trt_skin_training.networks.afcf import AFCFNet
@@ -41,7 +41,7 @@ def train(
     if started and not resume:
         raise TrtSkinError(f"{folder} already holds a run: pass --resume, or choose a new folder")
     schedule, where = Schedule(**settings), choose_device(device)
-    datasets = [load_dataset(path) for path in data]
+    datasets = load_for_training(data)
     folder.mkdir(parents=True, exist_ok=True)
     keep_freed_memory()
     torch.manual_seed(schedule.seed)

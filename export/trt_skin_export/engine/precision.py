@@ -4,10 +4,12 @@ TensorRT has no precision flags: it follows the types and the Q/DQ nodes of the 
 """
 
 from trt_skin.bundle import Bundle
-from trt_skin.errors import BackendError, needs_extra
+from trt_skin.errors import BackendError
 
-with needs_extra("rtx"):
+try:
     import onnx
+except ModuleNotFoundError as error:
+    raise BackendError("this precision needs the onnx package: pip install onnx") from error
 
 from trt_skin_export.engine.editing import constants, prune, set_constant
 from trt_skin_export.engine.half import HALF_TYPES, to_half

@@ -18,14 +18,18 @@ from trt_skin_export.graph.parity import check_parity
 from trt_skin_export.graph.trace import OPSET, trace_extractor, trace_head
 from trt_skin_training.checkpoint import Checkpoint, serialise, under
 from trt_skin_training.configs import ClassifierConfig, SegmenterConfig
-from trt_skin_training.data.dataset import class_names, load_dataset, select
+from trt_skin_training.data import seen
+from trt_skin_training.data.dataset import class_names, load_for_training, select
 from trt_skin_training.data.frames import Frames
 from trt_skin_training.data.labels import malignant_among
+from trt_skin_training.data.splits import folds_of
 from trt_skin_training.fitting import fit_head
 from trt_skin_training.networks.afcf import AFCFNet
 from trt_skin_training.networks.backbone import Backbone
 from trt_skin_training.pipeline import Extractor, Pipeline, load_pipeline
 from trt_skin_training.rounding import narrowed, round_weights
+
+FOLDS, ENOUGH_VAL = 5, 500
 
 
 @dataclass(frozen=True)
@@ -36,7 +40,7 @@ class Request:
     folder: Path
     malignant: Sequence[str] = ()
     terms: str = ""
-    features: int = 512
+    features: int = 1024
     landmarks: int = 512
     overwrite: bool = False
 
@@ -51,16 +55,17 @@ def export(segmenter: Path, classifier: Path, request: Request) -> Bundle:
     graph = extractor_graph(extractor)
     ranges = activation_ranges(graph, maker.train, extractor.backbone.config.frame_size)
     training = {name: {**run.recipe, "kept": run.history[-1]} for name, run in runs.items()}
-    return maker.finish(extractor, graph, ranges, {**training, "terms": request.terms})
+    starts = [run.recipe["start"] for run in runs.values()]
+    return maker.finish(extractor, graph, ranges, training | maker.provenance(starts))
 
 
 def refit(base: Bundle, request: Request) -> Bundle:
     maker, old = _Maker(request), base.metadata
     graph = without_head(onnx.load(base.graph_path))
-    terms = " ".join(filter(None, [old.training["terms"], request.terms]))
-    return maker.finish(
-        load_pipeline(base), graph, old.int8_ranges, old.training | {"terms": terms}
-    )
+    training = old.training | maker.provenance([old.training])
+    # The networks have not seen these images, so each can stand in for a new one.
+    folds = folds_of(maker.train + maker.val, FOLDS) if len(maker.val) < ENOUGH_VAL else None
+    return maker.finish(load_pipeline(base), graph, old.int8_ranges, training, folds)
 
 
 def extractor_graph(extractor: Extractor) -> onnx.ModelProto:
@@ -98,10 +103,18 @@ class _Maker:
                 f"{request.folder} already holds a bundle: pass --overwrite, or choose a new folder"
             )
         self.request = request
-        self.datasets = [load_dataset(path) for path in request.data]
+        self.datasets = load_for_training(request.data)
         self.classes = class_names(*(select(self.datasets, s, "label") for s in ("train", "val")))
         self.malignant = malignant_among(self.classes, request.malignant)
         self.train, self.val = (select(self.datasets, split, "image") for split in ("train", "val"))
+
+    def provenance(self, earlier: list[dict[str, Any]]) -> dict[str, str]:
+        """The terms and the public images, joined to those of the bundles that this began from."""
+        terms = dict.fromkeys([*(record.get("terms") for record in earlier), self.request.terms])
+        return {
+            "terms": " ".join(filter(None, terms)),
+            **seen.record(self.train + self.val, earlier),
+        }
 
     def finish(
         self,
@@ -109,11 +122,13 @@ class _Maker:
         graph: onnx.ModelProto,
         ranges: dict[str, list[float]],
         training: dict[str, Any],
+        folds: list[int] | None = None,
     ) -> Bundle:
         request, size = self.request, extractor.backbone.config.frame_size
         train, val = (features_of(graph, s, size, self.classes) for s in (self.train, self.val))
         malignant = [self.classes.index(name) for name in self.malignant]
-        fit = fit_head(train, val, malignant, request.features, request.landmarks)
+        dealt = None if folds is None else torch.tensor(folds)
+        fit = fit_head(train, val, malignant, request.features, request.landmarks, dealt)
         head = trace_head(fit.head)
         narrow_weights(head.graph)
         data = [dataset.summary() for dataset in self.datasets]

@@ -25,10 +25,10 @@ head_options = together(
         "--malignant",
         multiple=True,
         metavar="CLASS",
-        help="A malignant class; repeatable.  [default: MEL, BCC, AKIEC, SCC or malignant]",
+        help="A malignant class, or 'none'; repeatable. Not needed for HAM10000's names.",
     ),
     click.option("--terms", default="", help="The data's terms of use, to store in the bundle."),
-    click.option("--features", type=POSITIVE, default=512, help="Most features for the KELM."),
+    click.option("--features", type=POSITIVE, default=1024, help="Most features for the KELM."),
     click.option("--landmarks", type=POSITIVE, default=512, help="Most landmarks for the KELM."),
     click.option("--overwrite", is_flag=True, help="Replace a bundle that is in the folder."),
 )
@@ -74,3 +74,5 @@ def _report(bundle: Bundle) -> None:
         f"Wrote {bundle.folder}. Classes: {', '.join(metadata.classes)}. "
         f"Malignant: {', '.join(metadata.malignant) or 'none'}."
     )
+    if metadata.malignant and metadata.thresholds.malignant is None:
+        click.echo("Too few malignant images were held out to set a threshold for 90% sensitivity.")

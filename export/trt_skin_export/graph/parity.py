@@ -10,7 +10,7 @@ from trt_skin.bundle import Bundle
 from trt_skin.errors import BundleError
 from trt_skin_training.pipeline import load_pipeline
 
-TOLERANCE = 2e-3  # of an output's largest value, or of 1 if that is larger
+TOLERANCE = 5e-4  # of an output's largest value for that frame, or of 1 if that is larger
 
 
 def check_parity(bundle: Bundle, frames: NDArray[np.uint8]) -> float:
@@ -23,7 +23,8 @@ def check_parity(bundle: Bundle, frames: NDArray[np.uint8]) -> float:
     for count in (len(frames), 1):
         found = backend.run(list(frames[:count]))
         for name, ours, theirs in zip(Outputs._fields, found, expected, strict=True):
-            difference = np.abs(ours - theirs[:count]).max() / max(np.abs(theirs).max(), 1)
+            ours, theirs = ours.reshape(count, -1), theirs[:count].reshape(count, -1)
+            difference = (np.abs(ours - theirs).max(1) / np.abs(theirs).max(1, initial=1)).max()
             if not difference <= TOLERANCE:  # also true of NaN
                 raise BundleError(
                     f"the graph's {name} differs from PyTorch's by {difference:.2g}, so no bundle "

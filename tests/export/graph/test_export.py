@@ -79,6 +79,7 @@ def test_refit_takes_a_clinics_own_classes_and_keeps_the_masks(tiny_data, tiny_b
     text = tiny_data.read_text().replace("MEL", "Mélanome").replace("NV", "bénin")
     manifest.write_text(text.replace("VASC", "bénin"), encoding="utf-8")
     command = ("refit", manifest, "--model", tiny_bundle.folder, "-o", tmp_path / "new")
+    assert "are malignant?" in trt_skin(*command, status=2)
     assert "no class 'MEL'" in trt_skin(*command, "--malignant=MEL", status=2)
     trt_skin(*command, "--malignant=mélanome")
     images = [tiny_data.parent / f"images/{index}.png" for index in (9, 4, 14)]

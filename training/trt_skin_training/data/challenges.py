@@ -11,7 +11,7 @@ from trt_skin.errors import TrtSkinError
 from trt_skin.tables import read_table
 from trt_skin_training.data.labels import group_of, label_of
 from trt_skin_training.data.samples import Sample
-from trt_skin_training.data.splits import SPLIT_NAMES, hold_out
+from trt_skin_training.data.splits import SPLIT_NAMES
 
 _PICTURES = {".jpg", ".jpeg", ".png", ".bmp", ".tif", ".tiff"}
 _MASK = re.compile(r"(.+)_(?:segmentation|lesion)", re.IGNORECASE)
@@ -25,11 +25,7 @@ Facts = tuple[str, dict[str, str]]  # an image's name, and what one table says o
 
 def read_challenge(folder: Path) -> list[Sample]:
     """Match images, masks and labels by the image's name, wherever they lie below `folder`."""
-    files = [
-        path
-        for path in sorted(folder.rglob("*"))
-        if not any(p.startswith((".", "__MACOSX")) for p in path.relative_to(folder).parts)
-    ]
+    files = sorted(_files(folder, set()))
     images, masks = _pictures(files)
     if not images:
         raise TrtSkinError(f"{folder} holds no images and no manifest.csv: unpack the data there")
@@ -40,14 +36,15 @@ def read_challenge(folder: Path) -> list[Sample]:
             mask=masks.get(name),
             label=facts[name].get("label"),
             group=group_of(facts[name]) or name,
-            split=_official_split(image.relative_to(folder)),
+            split=SPLIT_NAMES.get(facts[name].get("split", "").lower())
+            or _official_split(image, folder),
             columns=facts[name],
         )
         for name, image in images.items()
     ]
-    # The official validation and test sets stand; whichever is absent comes out of training.
-    absent = tuple(s for s in ("val", "test") if all(sample.split != s for sample in samples))
-    return hold_out([replace(s, split="") if s.split == "train" else s for s in samples], absent)
+    # A download of the training part alone has no split yet.
+    official = any(sample.split in ("val", "test") for sample in samples)
+    return [replace(s, split=(s.split or "train") if official else "") for s in samples]
 
 
 def with_side_tables(samples: list[Sample], folder: Path) -> list[Sample]:
@@ -79,8 +76,21 @@ def _pictures(files: list[Path]) -> tuple[dict[str, Path], dict[str, Path]]:
     return images, masks
 
 
-def _official_split(path: Path) -> str:
-    words = re.findall(r"[a-z]+", str(path.parent).lower())
+def _files(folder: Path, visited: set[Path]) -> Iterator[Path]:
+    visited.add(folder.resolve())
+    for path in sorted(folder.iterdir()):
+        if path.name.startswith((".", "__MACOSX")):
+            continue
+        if not path.is_dir():
+            yield path
+        elif path.resolve() not in visited:
+            yield from _files(path, visited)
+
+
+def _official_split(image: Path, folder: Path) -> str:
+    own_name = folder.resolve().name
+    names = [own_name] * own_name.startswith(("ISIC", "ISBI")) + [*image.relative_to(folder).parts]
+    words = re.findall(r"[a-z]+", " ".join(names[:-1]).lower())
     return next((SPLIT_NAMES[word] for word in reversed(words) if word in SPLIT_NAMES), "")
 
 

@@ -13,7 +13,9 @@ from trt_skin_training.data.challenges import read_challenge
 from trt_skin_training.data.labels import HAM10000_CLASSES
 from trt_skin_training.data.manifest import read_manifest
 from trt_skin_training.data.samples import Sample
-from trt_skin_training.data.splits import refuse_leaks
+from trt_skin_training.data.splits import hold_out, refuse_leaks, with_val
+
+_RANKS = {"train": 0, "val": 1, "test": 2}
 
 
 @dataclass(frozen=True)
@@ -36,10 +38,40 @@ def load_dataset(path: Path) -> Dataset:
     if (path / "manifest.csv").is_file():
         path /= "manifest.csv"
     samples = read_challenge(path) if path.is_dir() else read_manifest(path)
+    samples = _one_spelling(samples, {})
+    if not any(sample.split for sample in samples):
+        samples = hold_out(samples, ("val", "test"))
     refuse_leaks(samples, path)
     absolute = path.resolve()
     name = absolute.parent.name if path.name == "manifest.csv" else absolute.stem
     return Dataset(name, [replace(sample, dataset=name) for sample in samples])
+
+
+def load_for_training(paths: Iterable[Path]) -> list[Dataset]:
+    """Data sets that each have a `val` split, and of which none learns what another holds out."""
+    spellings: dict[str, str] = {}
+    datasets = [
+        replace(dataset, samples=with_val(_one_spelling(dataset.samples, spellings)))
+        for dataset in map(load_dataset, paths)
+    ]
+    rank: Counter[object] = Counter()  # the public sets share many images
+    for sample in (sample for dataset in datasets for sample in dataset.samples):
+        rank[sample.identity] = max(rank[sample.identity], _RANKS[sample.split])
+    kept = []
+    for dataset in datasets:
+        leaking = {s.group for s in dataset.samples if _RANKS[s.split] < rank[s.identity]}
+        kept.append(
+            replace(dataset, samples=[s for s in dataset.samples if s.group not in leaking])
+        )
+    return kept
+
+
+def _one_spelling(samples: list[Sample], spellings: dict[str, str]) -> list[Sample]:
+    """Make "Benign" and "benign" one class."""
+    return [
+        replace(s, label=spellings.setdefault(s.label.lower(), s.label)) if s.label else s
+        for s in samples
+    ]
 
 
 def select(

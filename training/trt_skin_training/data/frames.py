@@ -15,11 +15,13 @@ from trt_skin.decode import Decoded, read_frame
 from trt_skin.errors import ImageError
 from trt_skin_training.data.samples import Sample
 
+_FEW_LEVELS = 4
+
 
 def read_mask(path: Path) -> NDArray[np.bool_]:
     """An upright mask, whether saved as 0/1, 0/255, 16 bits, a palette or RGB.
 
-    The lesion is the opaque part if some is transparent, and otherwise the brighter part.
+    The lesion is the brighter part, with what is transparent as the darkest.
     """
     try:
         with Image.open(path) as file:
@@ -31,7 +33,12 @@ def read_mask(path: Path) -> NDArray[np.bool_]:
     else:
         colours = np.asarray(image.convert("RGBA"))
         alpha = colours[..., 3]
-        values = alpha if alpha.min() < alpha.max() else colours[..., :3].max(2)
+        values = colours[..., :3].max(2) * (alpha > 127)
+        values = values if values.any() or alpha.min() == alpha.max() else alpha
+    # A soft or compressed edge has many levels. A few mean several kinds of region.
+    few = image.mode != "I;16" and len(image.getcolors(_FEW_LEVELS) or ()) > 2
+    if few and len(levels := np.unique(values)) > 2:
+        raise ImageError(f"the mask {path} has the levels {levels.tolist()}: save it with two")
     low, high = float(values.min()), float(values.max())
     return values > ((low + high) / 2 if low < high else 0)
 

@@ -10,14 +10,15 @@ from trt_skin.tables import Row, TableError
 HAM10000_CLASSES = ["MEL", "NV", "BCC", "AKIEC", "BKL", "DF", "VASC"]
 
 _MALIGNANT = {"mel", "bcc", "akiec", "scc", "malignant"}
+_BENIGN = {"nv", "bkl", "df", "vasc", "benign"}
 _ONE_HOT = {name.lower(): name for name in [*HAM10000_CLASSES, "AK", "SCC", "UNK"]}
 _ISIC_2017 = {"melanoma": "MEL", "seborrheic_keratosis": "BKL"}  # neither means a nevus
 
 
 def label_of(row: Row, table: Path) -> str | None:
-    """The `label` or `dx` cell, or the one-hot column that is set."""
+    """The `label`, `dx` or `diagnosis` cell, or the one-hot column that is set."""
     cells = row.cells
-    if written := cells.get("label") or cells.get("dx"):
+    if written := cells.get("label") or cells.get("dx") or cells.get("diagnosis"):
         return _ONE_HOT.get(written.lower(), written)
     if _ISIC_2017.keys() <= cells.keys():
         return _marked(row, _ISIC_2017, table) or "NV"
@@ -26,15 +27,22 @@ def label_of(row: Row, table: Path) -> str | None:
 
 
 def group_of(cells: dict[str, str]) -> str:
-    return cells.get("group") or cells.get("lesion_id") or ""
+    names = ("group", "patient_id", "patient", "lesion_id", "lesion")
+    return next((cells[name] for name in names if cells.get(name)), "")
 
 
 def malignant_among(classes: list[str], named: Sequence[str] = ()) -> list[str]:
     """The classes that the user named, or else those that the public sets count as malignant."""
     known = {name.lower() for name in classes}
-    if unknown := [name for name in named if name.lower() not in known]:
+    wanted = {name.lower() for name in named}
+    if unknown := [name for name in named if name.lower() not in {*known, "none"}]:
         raise TrtSkinError(f"there is no class '{unknown[0]}': choose from {', '.join(classes)}")
-    wanted = {name.lower() for name in named} or _MALIGNANT
+    if not wanted and not known <= _MALIGNANT | _BENIGN:
+        raise TrtSkinError(
+            f"which of {', '.join(classes)} are malignant? Give --malignant CLASS for each, "
+            "or --malignant none"
+        )
+    wanted = wanted or _MALIGNANT
     return [name for name in classes if name.lower() in wanted]
 
 

@@ -1,13 +1,12 @@
 """Manifests: tables with the columns that apply of image, mask, label, group and split."""
 
 import os
-from dataclasses import replace
 from pathlib import Path
 
 from trt_skin.tables import PATH_COLUMNS, Row, TableError, read_table
 from trt_skin_training.data.labels import group_of, label_of
 from trt_skin_training.data.samples import Sample
-from trt_skin_training.data.splits import SPLIT_NAMES, hold_out
+from trt_skin_training.data.splits import SPLIT_NAMES
 
 
 def read_manifest(path: Path) -> list[Sample]:
@@ -15,14 +14,7 @@ def read_manifest(path: Path) -> list[Sample]:
     column = next((name for name in PATH_COLUMNS if name in table.columns), None)
     if column is None or not table.rows:
         raise TableError(f"{path} lists no images: it needs an 'image' column with paths in it")
-    spellings: dict[str, str] = {}  # "Benign" and "benign" are one class
-    samples = []
-    for row in table.rows:
-        sample = _sample(row, column, path)
-        if sample.label:
-            sample = replace(sample, label=spellings.setdefault(sample.label.lower(), sample.label))
-        samples.append(sample)
-    return hold_out(samples, ("val", "test"))
+    return [_sample(row, column, path) for row in table.rows]
 
 
 def _sample(row: Row, column: str, manifest: Path) -> Sample:

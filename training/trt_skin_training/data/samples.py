@@ -1,5 +1,7 @@
 """One labelled image, wherever it was listed."""
 
+import os
+import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
@@ -13,3 +15,13 @@ class Sample:
     split: str = ""
     dataset: str = ""
     columns: dict[str, str] = field(default_factory=dict)  # everything that its table says
+
+    @property
+    def isic_number(self) -> int | None:
+        match = re.fullmatch(r"ISIC_(\d+)(_downsampled)?", self.image.stem, re.IGNORECASE)
+        return int(match[1]) if match else None
+
+    @property
+    def identity(self) -> int | str:
+        """The same for one picture in two data sets."""
+        return os.path.abspath(self.image) if self.isic_number is None else self.isic_number

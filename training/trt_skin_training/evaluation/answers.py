@@ -38,8 +38,7 @@ class Answers:
 def answer(model: Model, samples: Sequence[Sample]) -> Answers:
     """Stream the images as `infer` does, and compare the masks at their full size."""
     metadata = model.bundle.metadata
-    truths = np.array([_truth(sample, metadata) for sample in samples])
-    by_source = {str(sample.image): sample for sample in samples}
+    truths = np.array([truth(sample, metadata) for sample in samples])
 
     def finish(work: Work) -> tuple[str, NDArray[np.float64], int, list[float]]:
         result = work.result
@@ -48,12 +47,12 @@ def answer(model: Model, samples: Sequence[Sample]) -> Answers:
             raise ImageError(f"{result.source}: {result.error}")
         return (
             result.status,
-            _counts(result, by_source[result.source]),
+            _counts(result, samples[work.item.index]),
             metadata.classes.index(result.label) if result.label else -1,
             [result.probabilities.get(name, 0.0) for name in metadata.classes],
         )
 
-    items = (Item(str(sample.image), sample.image) for sample in samples)
+    items = (Item(str(sample.image), sample.image, index=i) for i, sample in enumerate(samples))
     rows = tqdm(model.process(items, finish), "Scoring", len(samples), leave=False, disable=None)
     status, counts, label, probabilities = map(np.array, zip(*rows, strict=True))
     groups = np.array([sample.group for sample in samples])
@@ -68,7 +67,7 @@ def _counts(result: Result, sample: Sample) -> NDArray[np.float64]:
     return pixel_counts(result.mask, true)
 
 
-def _truth(sample: Sample, metadata: Metadata) -> tuple[int, int]:
+def truth(sample: Sample, metadata: Metadata) -> tuple[int, int]:
     names = [name.lower() for name in metadata.classes]
     if not (label := (sample.label or "").lower()):
         return -1, -1

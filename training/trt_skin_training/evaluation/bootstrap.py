@@ -13,8 +13,8 @@ RESAMPLES, AT_ONCE = 1000, 100
 
 class Estimate(TypedDict):
     value: float
-    low: float
-    high: float
+    low: float | None  # None where too few lesions stand behind the figure
+    high: float | None
 
 
 def estimate(compute: Callable[[Values], Figures], groups: NDArray) -> dict[str, Estimate]:
@@ -29,6 +29,8 @@ def estimate(compute: Callable[[Values], Figures], groups: NDArray) -> dict[str,
     for name, (value,) in compute(np.ones((1, len(groups)))).items():
         if np.isfinite(value):
             resampled = np.concatenate([draw[name] for draw in draws])
-            low, high = np.nanquantile(resampled, [0.025, 0.975])
-            estimates[name] = Estimate(value=float(value), low=float(low), high=float(high))
+            # A figure that rests on under five lesions is missing from over 1% of resamples.
+            enough = len(names) >= 5 and np.isnan(resampled).mean() < 0.01
+            low, high = np.nanquantile(resampled, [0.025, 0.975]).tolist() if enough else [None] * 2
+            estimates[name] = Estimate(value=float(value), low=low, high=high)
     return estimates

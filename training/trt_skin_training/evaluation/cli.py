@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from trt_skin.backends import NAMES, PRECISIONS
+from trt_skin.options import model_options
 
 
 @click.command(context_settings={"show_default": True})
@@ -20,11 +20,8 @@ from trt_skin.backends import NAMES, PRECISIONS
 )
 @click.option("--overwrite", is_flag=True, help="Replace an evaluation that is in DIR.")
 @click.option("--by", metavar="COLUMN", multiple=True, help="Break the figures down; repeatable.")
-@click.option("--model", metavar="BUNDLE", help="A bundle's folder.  [default: the shipped model]")
+@model_options
 @click.option("--against", metavar="BUNDLE", help="Compare with this bundle, or with 'shipped'.")
-@click.option("--backend", type=click.Choice(NAMES), default="auto")
-@click.option("--device", metavar="cpu|cuda:N")
-@click.option("--precision", type=click.Choice(PRECISIONS))
 def evaluate(**options: Any) -> None:
     """Score a bundle, as `infer` runs it, on DATA: a manifest or a public set's own folder.
 

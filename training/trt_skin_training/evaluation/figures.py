@@ -27,6 +27,7 @@ def figures(answers: Answers, metadata: Metadata, weights: Values) -> Figures:
     return found
 
 
+@np.errstate(invalid="ignore")
 def mean(weights: Values, values: NDArray, among: NDArray | None = None) -> Values:
     counted = np.ones(len(values)) if among is None else among.astype(float)
     return weights @ (values * counted) / (weights @ counted)

@@ -18,8 +18,9 @@ from trt_skin.tables import column_key
 from trt_skin_training.data.challenges import with_side_tables
 from trt_skin_training.data.dataset import Dataset, load_dataset
 from trt_skin_training.data.samples import Sample
+from trt_skin_training.data.seen import seen_in
 from trt_skin_training.evaluation import terminal
-from trt_skin_training.evaluation.answers import answer
+from trt_skin_training.evaluation.answers import answer, truth
 from trt_skin_training.evaluation.report import Scored, findings, image_rows
 
 MOST_VALUES = 100  # in a column that the figures are broken down by
@@ -40,15 +41,23 @@ def evaluate(
             f"{output} holds an evaluation: pass --overwrite, or choose a new folder"
         )
     dataset, by = load_dataset(data), [column_key(column) for column in by]
-    samples = _with_columns(_chosen(dataset, split), by, data if data.is_dir() else data.parent)
     with ExitStack() as stack:
-
-        def score(bundle: str | None) -> Scored:
-            loaded = trt_skin.load(None if bundle == "shipped" else bundle, **options)
-            return Scored(loaded, answer(stack.enter_context(loaded), samples))
-
-        scored, rival = score(model), score(against) if against else None
-        report = {"data": dataset.name, "split": split, **findings(samples, scored, by, rival)}
+        models = [
+            stack.enter_context(trt_skin.load(None if name == "shipped" else name, **options))
+            for name in [model, *filter(None, [against])]
+        ]
+        chosen = _chosen(dataset, split)
+        samples = chosen if split in ("train", "val") else _unseen(chosen, dataset, models)
+        samples = _with_columns(samples, by, data if data.is_dir() else data.parent)
+        for sample in samples:  # before any slow work
+            truth(sample, models[-1].bundle.metadata)
+        scored, *others = (Scored(each, answer(each, samples)) for each in models)
+        rival = others[0] if others else None
+        report = {"data": dataset.name, "split": split, "listed": len(dataset.samples)}
+        report |= {
+            "learnt_from": len(chosen) - len(samples),
+            **findings(samples, scored, by, rival),
+        }
         if output:
             from trt_skin_training.evaluation.page import page
 
@@ -67,6 +76,14 @@ def _chosen(dataset: Dataset, split: str) -> list[Sample]:
         splits = ", ".join(sorted({sample.split for sample in known}))
         raise TrtSkinError(f"{dataset.name} has no {split} split: give --split {splits} or all")
     return samples
+
+
+def _unseen(samples: list[Sample], dataset: Dataset, models: list[trt_skin.Model]) -> list[Sample]:
+    numbers = set().union(*(seen_in(model.bundle.metadata.training) for model in models))
+    learnt = {sample.group for sample in dataset.samples if sample.isic_number in numbers}
+    if not (unseen := [sample for sample in samples if sample.group not in learnt]):
+        raise TrtSkinError("the model learnt from all of these ISIC images: score it on others")
+    return unseen
 
 
 def _with_columns(samples: list[Sample], wanted: Sequence[str], folder: Path) -> list[Sample]:

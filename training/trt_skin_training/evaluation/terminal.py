@@ -26,7 +26,12 @@ def sections(names: Iterable[str]) -> dict[str, list[str]]:
 
 
 def lines(report: dict[str, Any]) -> Iterator[str]:
-    yield f"{report['images']} images of {report['groups']} lesions, with 95% intervals"
+    yield (
+        f"{report['data']}, --split {report['split']}: {report['images']} of {report['listed']} "
+        f"images, of {report['groups']} lesions, with 95% intervals"
+    )
+    if report["learnt_from"]:
+        yield f"Left out, as the model learnt from their lesions: {report['learnt_from']} images"
     differences = report.get("against", {}).get("difference", {})
     for title, names in sections(report["figures"]).items():
         yield f"\n{title}"
@@ -45,4 +50,7 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
 
 
 def _show(e: Estimate, sign: str = "") -> str:
-    return f"{e['value']:{sign}.4f}  ({e['low']:{sign}.3f} to {e['high']:{sign}.3f})"
+    span = (
+        "too few lesions" if e["low"] is None else f"{e['low']:{sign}.3f} to {e['high']:{sign}.3f}"
+    )
+    return f"{e['value']:{sign}.4f}  ({span})"

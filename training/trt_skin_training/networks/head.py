@@ -31,12 +31,15 @@ class Head(nn.Module):
             self.register_buffer(name, tensor.float() if tensor.is_floating_point() else tensor)
 
     def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
-        x = features - self.centre
-        kernel = rbf(direction(x.index_select(1, self.selected)), self.landmarks, self.gamma)
-        return torch.softmax(kernel @ self.beta + self.bias, dim=1), self.familiarity(x)
+        return self.scores(features).softmax(1), self.familiarity(features)
 
-    def familiarity(self, x: Tensor) -> Tensor:
+    def scores(self, features: Tensor) -> Tensor:
+        x = direction((features - self.centre).index_select(1, self.selected))
+        return rbf(x, self.landmarks, self.gamma) @ self.beta + self.bias
+
+    def familiarity(self, features: Tensor) -> Tensor:
         """1 / (1 + squared Mahalanobis distance per feature): about 0.5 for a typical image."""
+        x = features - self.centre
         along = x @ self.axes
         across = (x - along @ self.axes.T).square().sum(1, keepdim=True)
         distance = (torch.cat([along.square(), across], dim=1) * self.precisions).sum(1)
