@@ -10,18 +10,12 @@ import click
 import trt_skin
 from trt_skin.errors import TrtSkinError
 from trt_skin.files import write_atomically
-from trt_skin.options import model_options
+from trt_skin.options import model_options, output_option
 
 
 @click.command(context_settings={"show_default": True})
 @click.argument("sources", metavar="[SOURCE]...", nargs=-1)
-@click.option(
-    "-o",
-    "--output",
-    metavar="DIR",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="Write report.json and report.html here.",
-)
+@output_option("Write report.json and report.html here.")
 @click.option("--overwrite", is_flag=True, help="Replace a report that is in DIR.")
 @click.option("--rivals", is_flag=True, help="Time what you could use instead, on the CPU.")
 @click.option("--growth", is_flag=True, help="Measure memory at 2,000 and at 20,000 images.")

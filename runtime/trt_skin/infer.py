@@ -8,7 +8,7 @@ from typing import Any
 import click
 
 from trt_skin.errors import TrtSkinError
-from trt_skin.options import model_options
+from trt_skin.options import model_options, output_option
 from trt_skin.outputs.settings import Settings
 
 _EXAMPLES = """\b
@@ -44,13 +44,7 @@ def _flag(name: str, text: str) -> Any:
 
 @click.command(epilog=_EXAMPLES)
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
-@click.option(
-    "-o",
-    "--output",
-    metavar="DIR",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="Write results.csv and masks here. Without it, results are printed.",
-)
+@output_option("Write results.csv and masks here. Without it, results are printed.")
 @model_options
 @_flag("--no-masks", "Write no masks.")
 @_flag("--features", "Write features.npy, or add the features to printed JSON Lines.")

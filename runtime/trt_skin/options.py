@@ -1,13 +1,29 @@
-"""The options with which a command chooses a model. They are the arguments of `load`."""
+"""Options that several commands share."""
 
 from collections.abc import Callable
+from functools import reduce
+from pathlib import Path
 from typing import Any
 
 import click
 
 from trt_skin.backends import NAMES, PRECISIONS
 
-_OPTIONS = (
+Decorator = Callable[[Any], Any]
+
+
+def together(*options: Decorator) -> Decorator:
+    """One decorator that adds all of `options`, in their order."""
+    return lambda command: reduce(lambda done, option: option(done), reversed(options), command)
+
+
+def output_option(text: str, required: bool = False) -> Decorator:
+    folder = click.Path(file_okay=False, path_type=Path)
+    return click.option("-o", "--output", metavar="DIR", type=folder, required=required, help=text)
+
+
+# The arguments of `trt_skin.load`.
+model_options = together(
     click.option(
         "--model", metavar="BUNDLE", help="A bundle's folder.  [default: the shipped model]"
     ),
@@ -21,9 +37,3 @@ _OPTIONS = (
     ),
     click.option("--device-decode", is_flag=True, help="Decode JPEGs on the GPU."),
 )
-
-
-def model_options(command: Callable[..., Any]) -> Callable[..., Any]:
-    for option in reversed(_OPTIONS):
-        command = option(command)
-    return command

@@ -133,6 +133,8 @@ def test_rounded_weights_give_the_same_answers_and_can_still_be_trained():
             training = network(x)
         before = network.eval()(x)
         round_weights(network, x)
-        assert all(torch.equal(p, p.half().bfloat16().float()) for p in network.parameters() if p.ndim > 1)
+        assert all(
+            torch.equal(p, p.half().bfloat16().float()) for p in network.parameters() if p.ndim > 1
+        )
         assert (network(x) - before).abs().mean() < 0.1 * before.std()
         assert (network.train()(x) - training).abs().mean() < 0.1 * training.std()

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from dataclasses import replace
-from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -10,6 +9,7 @@ import click
 from click.core import ParameterSource
 
 from trt_skin.errors import needs_extra
+from trt_skin.options import output_option, together
 from trt_skin_training.configs import SEGMENTER_PRESETS, ClassifierConfig, SegmenterConfig
 
 POSITIVE = click.IntRange(min=1)
@@ -26,23 +26,11 @@ def train() -> None:
     """
 
 
-def together(*options: Callable[[Any], Any]) -> Callable[[Any], Any]:
-    """One decorator that adds all of `options`, in their order."""
-    return lambda command: reduce(lambda done, option: option(done), reversed(options), command)
-
-
 def run_options(epochs: int, batch_size: int, rate: float) -> Callable[[Any], Any]:
     """The options that both trainers take, with one's defaults."""
     return together(
         DATA,
-        click.option(
-            "-o",
-            "--output",
-            "folder",
-            required=True,
-            type=click.Path(file_okay=False, path_type=Path),
-            help="Folder for the checkpoints and metrics.jsonl.",
-        ),
+        output_option("Folder for the checkpoints and metrics.jsonl.", required=True),
         click.option("--epochs", type=POSITIVE, default=epochs),
         click.option("--batch-size", type=click.IntRange(min=2), default=batch_size),
         click.option(
@@ -91,7 +79,7 @@ def parse_widths(text: str) -> tuple[int, ...]:
 
 
 @train.command(context_settings={"show_default": True})
-@run_options(epochs=44, batch_size=16, rate=1.5e-3)
+@run_options(epochs=30, batch_size=16, rate=1.5e-3)
 @click.option(
     "--preset",
     type=click.Choice(list(SEGMENTER_PRESETS)),
@@ -120,7 +108,7 @@ def segmenter(**options: Any) -> None:
 
 
 @train.command(context_settings={"show_default": True})
-@run_options(epochs=28, batch_size=32, rate=5e-4)
+@run_options(epochs=16, batch_size=32, rate=5e-4)
 @click.option("--backbone", help=f"A timm network.  [default: {ClassifierConfig.backbone}]")
 @click.option("--crop-size", type=click.IntRange(min=32), help="Side of the backbone's input.")
 def classifier(**options: Any) -> None:

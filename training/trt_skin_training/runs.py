@@ -25,7 +25,7 @@ from trt_skin_training.segmenter import SegmenterTask
 def train(
     config: SegmenterConfig | ClassifierConfig,
     data: Sequence[Path],
-    folder: Path,
+    output: Path,
     *,
     device: str | None = None,
     resume: bool = False,
@@ -37,12 +37,12 @@ def train(
     """Train the network that `config` describes, on the `Schedule` in `settings`."""
     logging.basicConfig(format="%(message)s")
     logging.getLogger("trt_skin.train").setLevel(logging.INFO)
-    started = (folder / LAST).exists()
+    started = (output / LAST).exists()
     if started and not resume:
-        raise TrtSkinError(f"{folder} already holds a run: pass --resume, or choose a new folder")
+        raise TrtSkinError(f"{output} already holds a run: pass --resume, or choose a new folder")
     schedule, where = Schedule(**settings), choose_device(device)
     datasets = load_for_training(data)
-    folder.mkdir(parents=True, exist_ok=True)
+    output.mkdir(parents=True, exist_ok=True)
     keep_freed_memory()
     torch.manual_seed(schedule.seed)
 
@@ -59,7 +59,7 @@ def train(
         lighten_fine_tuning(task.model)
     task.recipe["start"] = bundle.metadata.training if bundle else {"pretrained": pretrained}
 
-    trainer = Trainer(task, schedule, folder, where)
+    trainer = Trainer(task, schedule, output, where)
     if started:
         trainer.resume(new_length)
     trainer.run()

@@ -12,18 +12,21 @@ except ModuleNotFoundError as error:
     raise BackendError("this precision needs the onnx package: pip install onnx") from error
 
 from trt_skin_export.engine.editing import constants, prune, set_constant
+from trt_skin_export.engine.grid_crop import crop_by_grid
 from trt_skin_export.engine.half import HALF_TYPES, to_half
 from trt_skin_export.engine.quantise import to_int8
 
 PRECISIONS = ("fp16", "fp32", "int8", "bf16")  # bf16 is for OpenVINO: opset 18 has no such Conv
 
 
-def derive_graph(bundle: Bundle, precision: str) -> bytes:
+def derive_graph(bundle: Bundle, precision: str, *, grid_crop: bool = False) -> bytes:
     """The serialised ONNX model. Its input and outputs are the same at every precision."""
     if precision not in PRECISIONS:
         raise BackendError(f"there is no {precision} graph: choose from {', '.join(PRECISIONS)}")
     model = onnx.load(bundle.graph_path)
     _widen_weights(model.graph)
+    if grid_crop:
+        crop_by_grid(model.graph, bundle.metadata.network["classifier"]["crop_size"])
     if precision in HALF_TYPES:
         to_half(model, precision)
     elif precision == "int8":

@@ -37,7 +37,7 @@ class Request:
     """What both ways of making a bundle are told."""
 
     data: Sequence[Path]
-    folder: Path
+    output: Path
     malignant: Sequence[str] = ()
     terms: str = ""
     features: int = 1024
@@ -98,9 +98,9 @@ class _Maker:
     """Checks a request before any slow work, and later fits the head and writes the bundle."""
 
     def __init__(self, request: Request) -> None:
-        if (request.folder / METADATA).exists() and not request.overwrite:
+        if (request.output / METADATA).exists() and not request.overwrite:
             raise TrtSkinError(
-                f"{request.folder} already holds a bundle: pass --overwrite, or choose a new folder"
+                f"{request.output} already holds a bundle: pass --overwrite, or choose a new folder"
             )
         self.request = request
         self.datasets = load_for_training(request.data)
@@ -148,7 +148,7 @@ class _Maker:
         return self._write(pipeline, with_head(graph, head), metadata)
 
     def _write(self, pipeline: Pipeline, graph: onnx.ModelProto, metadata: Metadata) -> Bundle:
-        folder = self.request.folder
+        folder = self.request.output
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as name:
             draft = Path(name)

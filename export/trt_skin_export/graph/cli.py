@@ -7,20 +7,14 @@ import click
 
 from trt_skin.bundle import Bundle
 from trt_skin.errors import needs_extra
-from trt_skin_training.cli import DATA, POSITIVE, together
+from trt_skin.options import output_option, together
+from trt_skin_training.cli import DATA, POSITIVE
 
 EXISTING = click.Path(exists=True, path_type=Path)
 
 head_options = together(
     DATA,
-    click.option(
-        "-o",
-        "--output",
-        "folder",
-        required=True,
-        type=click.Path(file_okay=False, path_type=Path),
-        help="Folder for the bundle.",
-    ),
+    output_option("Folder for the bundle.", required=True),
     click.option(
         "--malignant",
         multiple=True,

@@ -100,7 +100,9 @@ class OpenVinoBackend(Backend):
         with needs_extra("openvino"):
             import onnx.inliner
 
-        graph = load_plugin("services", "derive_graph")(self._bundle, self.precision)
+        graph = load_plugin("services", "derive_graph")(
+            self._bundle, self.precision, grid_crop=True
+        )
         # OpenVINO does not read function bodies.
         inlined = onnx.inliner.inline_local_functions(onnx.load_from_string(graph))
         model, size = (

@@ -55,17 +55,17 @@ def test_fp16_halves_the_networks_and_spares_the_box_and_the_head(tiny_bundle):
     assert TensorProto.FLOAT16 not in {types[name] for node in spared for name in node.output}
 
 
-def test_bf16_is_the_fp16_graph_in_the_other_type(tiny_bundle):
-    fp16, bf16 = (
-        onnx.load_from_string(derive_graph(tiny_bundle, p)).graph for p in ("fp16", "bf16")
-    )
-    swap = {TensorProto.FLOAT16: TensorProto.BFLOAT16}
+def test_bf16_spares_the_crop_and_the_backbones_first_layers(tiny_bundle):
+    graph = onnx.load_from_string(derive_graph(tiny_bundle, "bf16")).graph
+    stored = {tensor.name: tensor.data_type for tensor in graph.initializer}
 
-    def types(graph):
-        casts = [node.attribute[0].i for node in graph.node if node.op_type == "Cast"]
-        return casts + [tensor.data_type for tensor in graph.initializer]
+    def filters(part):
+        convs = [n for n in graph.node if n.op_type == "Conv" and n.name.startswith(part)]
+        return [stored[conv.input[1]] for conv in convs]
 
-    assert [swap.get(each, each) for each in types(fp16)] == types(bf16) != types(fp16)
+    assert set(filters("segmenter/")) == set(filters("backbone/")[4:]) == {TensorProto.BFLOAT16}
+    assert filters("backbone/")[:4] == [TensorProto.FLOAT] * 4
+    assert not [n for n in graph.node if n.name.startswith("crop/") and n.op_type == "Cast"]
 
 
 def test_int8_is_symmetric_by_channel_and_spares_the_sensitive_layers(tiny_bundle):

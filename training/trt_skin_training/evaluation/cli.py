@@ -5,19 +5,13 @@ from typing import Any
 
 import click
 
-from trt_skin.options import model_options
+from trt_skin.options import model_options, output_option
 
 
 @click.command(context_settings={"show_default": True})
 @click.argument("data", type=click.Path(exists=True, path_type=Path))
 @click.option("--split", type=click.Choice(["train", "val", "test", "all"]), default="test")
-@click.option(
-    "-o",
-    "--output",
-    metavar="DIR",
-    type=click.Path(file_okay=False, path_type=Path),
-    help="Write evaluation.json, evaluation.csv and evaluation.html here.",
-)
+@output_option("Write evaluation.json, evaluation.csv and evaluation.html here.")
 @click.option("--overwrite", is_flag=True, help="Replace an evaluation that is in DIR.")
 @click.option("--by", metavar="COLUMN", multiple=True, help="Break the figures down; repeatable.")
 @model_options

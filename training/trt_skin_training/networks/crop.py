@@ -2,7 +2,6 @@
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional as F
 
 SPREADS = 2.8  # half the box's side, in standard deviations; a disc's radius is 2
 LEAST_HALF_SIDE = 0.3  # of the frame, so that small lesions are not blown up
@@ -19,7 +18,10 @@ class BlankGuard(nn.Module):
     """Empties the mask of a frame with no contrast. To the segmenter, black is all lesion."""
 
     def forward(self, logits: Tensor, images: Tensor) -> Tensor:
-        patches = F.avg_pool2d(images, images.shape[2] // 8).float()  # noise averages out
+        # Noise averages out over 8×8 patches. Pooling would cost a CPU a change of layout.
+        side = images.shape[2] // 8
+        strips = images[:, :, : 8 * side, : 8 * side].unflatten(2, (8, side)).mean(3)
+        patches = strips.unflatten(3, (8, side)).mean(4).float()
         contrast = (patches.amax((2, 3)) - patches.amin((2, 3))).amax(1)
         return logits - 100 * (2 - contrast / LEAST_CONTRAST).clamp(0.0, 1.0)[:, None, None]
 
