@@ -52,6 +52,7 @@ def test_a_reduced_head_classifies_new_images_and_meets_its_thresholds():
     assert (familiarity < fit.thresholds.familiarity).float().mean() < 0.03
     assert familiarity.median() == pytest.approx(0.5, abs=0.05)
     assert (fit.head(3 * torch.randn(100, 24))[1] < fit.thresholds.familiarity).all()
+    assert fit.label_weights == pytest.approx([1, 2.2, 3.9], rel=0.2)
     caught = fit.head(val.values)[0][val.labels == 2, 2] >= fit.thresholds.malignant
     assert 0.9 <= caught.float().mean() < 0.95
 

@@ -6,7 +6,11 @@ import torch
 
 from tests.tiny import TINY_CLASSIFIER, TINY_SEGMENTER, trt_skin
 from trt_skin_training.checkpoint import LAST, Checkpoint
+from trt_skin_training.classifier import ClassifierTask
+from trt_skin_training.configs import ClassifierConfig
+from trt_skin_training.data.dataset import load_dataset
 from trt_skin_training.loop import Trainer, balanced, draw_epoch
+from trt_skin_training.networks.backbone import Backbone
 
 OPTIONS = {"segmenter": TINY_SEGMENTER, "classifier": TINY_CLASSIFIER}
 
@@ -89,3 +93,19 @@ def test_training_on_a_gpu_learns_and_resumes(kind, tiny_data, tmp_path):
     trt_skin(*command)
     trt_skin(*command, "--resume")
     assert metrics(tmp_path)[-1]["loss"] < 0.7 * metrics(tmp_path)[0]["loss"]
+
+
+def test_consistency_pairs_each_crop_with_its_resaved_copy_and_penalises_their_gap(tiny_data):
+    backbone = Backbone(ClassifierConfig("test_resnet", 64, 48))
+    task = ClassifierTask(backbone, [load_dataset(tiny_data)], consistency=5)
+    crops, targets = task.batch(np.arange(8), np.random.default_rng(0), 1.0)
+    copies, originals = crops.chunk(2)
+    assert torch.equal(*targets.chunk(2))
+    assert (
+        0 < (copies - originals).abs().mean() < 0.3 * (copies - originals.roll(1, 0)).abs().mean()
+    )
+
+    outputs = torch.randn(8, 3 + 20, generator=torch.Generator().manual_seed(0)).repeat(2, 1)
+    alike = task.loss(outputs, targets)
+    outputs[8:, 3:] *= -1
+    assert task.loss(outputs, targets) > alike + 5

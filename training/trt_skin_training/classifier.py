@@ -1,5 +1,6 @@
 """Fine-tuning the backbone on lesion crops, under a linear layer that the KELM later replaces."""
 
+import copy
 from dataclasses import asdict
 
 import numpy as np
@@ -27,11 +28,26 @@ def true_boxes(frames: Frames) -> Tensor:
     return torch.cat([Box()(mask - 127.5) for mask in masks])
 
 
-class ClassifierTask(Task):
-    """Rare classes are drawn more often, by the square root of their rarity."""
+class Classifier(nn.Sequential):
+    """Crops → logits and features, side by side."""
 
-    def __init__(self, backbone: Backbone, datasets: list[Dataset]) -> None:
-        self.config = backbone.config
+    def __init__(self, backbone: Backbone, classes: int) -> None:
+        super().__init__(backbone, nn.Dropout(0.2), nn.Linear(backbone.feature_size, classes))
+
+    def forward(self, crops: Tensor) -> Tensor:
+        features = self[0](crops)
+        return torch.cat([self[2](self[1](features)), features], dim=1)
+
+
+class ClassifierTask(Task):
+    """Rare classes are drawn more often, by the square root of their rarity.
+
+    With `consistency`, each image comes with a copy saved as a JPEG again, and the loss gains that
+    many times the gap between their features.
+    """
+
+    def __init__(self, backbone: Backbone, datasets: list[Dataset], consistency: float = 0) -> None:
+        self.config, self.consistency = backbone.config, consistency
         train, val = (select(datasets, split, "label") for split in ("train", "val"))
         classes = class_names(train, val)
         self.train, self.val = (Frames(s, self.config.frame_size) for s in (train, val))
@@ -42,24 +58,32 @@ class ClassifierTask(Task):
         )
         self.weights = balanced(list(self.train_labels), 0.5)
         self.targets = F.one_hot(torch.from_numpy(self.train_labels)).float()
-        linear = nn.Linear(backbone.feature_size, len(classes))
-        self.model = nn.Sequential(backbone, nn.Dropout(0.2), linear)
+        self.model = Classifier(backbone, len(classes))
         self.recipe = {
             "kind": "classifier",
             "config": asdict(self.config),
             "classes": classes,
+            "consistency": consistency,
             "data": [dataset.summary() for dataset in datasets],
         }
 
     def batch(self, indices: NDArray[np.int64], rng: Generator, done: float) -> list[Tensor]:
         size = growing_size(self.config.crop_size, done)
-        crops = [self._augmented(index, size, rng) for index in indices]
+        crops = []
+        if self.consistency:
+            twin = copy.deepcopy(rng)  # the copies get the very same view and colours
+            copies = [augment.resaved(rng.spawn(1)[0], self.train.images[i]) for i in indices]
+            crops += [
+                self._augmented(x, i, size, twin) for x, i in zip(copies, indices, strict=True)
+            ]
+        crops += [self._augmented(self.train.images[i], i, size, rng) for i in indices]
         # Mixup: blending each crop and its target with a neighbour's delays memorising.
         share = float(rng.beta(MIXUP, MIXUP))
-        return [x.lerp(x.roll(1, 0), share) for x in (as_batch(crops), self.targets[indices])]
+        targets = self.targets[np.resize(indices, len(crops))]
+        return [x.lerp(x.roll(1, 0), share) for x in (as_batch(crops), targets)]
 
-    def _augmented(self, index: int, size: int, rng: Generator) -> NDArray:
-        image = augment.degrade(rng, self.train.images[index])
+    def _augmented(self, image: NDArray, index: int, size: int, rng: Generator) -> NDArray:
+        image = augment.degrade(rng, image)
         if rng.random() < 0.1:
             image = augment.vignette(rng, image)
         zoom = np.exp(rng.uniform(-0.15, 0.3))
@@ -68,7 +92,12 @@ class ClassifierTask(Task):
         return augment.erase(rng, crop) if rng.random() < 0.3 else crop
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        return F.cross_entropy(outputs, targets)
+        logits, features = outputs.tensor_split([targets.shape[1]], dim=1)
+        loss = F.cross_entropy(logits, targets)
+        if self.consistency:
+            gap = F.mse_loss(*features.chunk(2)) / features.var(0).mean()
+            loss = loss + self.consistency * gap
+        return loss
 
     def validate(self, model: nn.Module, device: torch.device) -> dict[str, float]:
         sampling = Sampling(self.config.frame_size, self.config.crop_size)
@@ -77,7 +106,8 @@ class ClassifierTask(Task):
             part = slice(start, start + 16)
             crops = Crop()(as_batch(self.val.images[part]), sampling(self.val_boxes[part]))
             logits.append(model(crops.to(device, memory_format=torch.channels_last)))
-        p, true = torch.cat(logits).softmax(1).cpu().numpy(), self.val_labels
+        p = torch.cat(logits)[:, : self.targets.shape[1]].softmax(1).cpu().numpy()
+        true = self.val_labels
         right, present, even = p.argmax(1) == true, np.unique(true), np.ones((1, len(true)))
         return {
             "accuracy": float(right.mean()),

@@ -111,6 +111,12 @@ def segmenter(**options: Any) -> None:
 @run_options(epochs=16, batch_size=32, rate=5e-4)
 @click.option("--backbone", help=f"A timm network.  [default: {ClassifierConfig.backbone}]")
 @click.option("--crop-size", type=click.IntRange(min=32), help="Side of the backbone's input.")
+@click.option(
+    "--consistency",
+    type=click.FloatRange(min=0),
+    default=0.0,
+    help="Weight of a loss that keeps the features of a re-saved JPEG alike. It doubles the time.",
+)
 def classifier(**options: Any) -> None:
     """Fine-tune a backbone on the labelled images in DATA. `export` then fits its KELM.
 

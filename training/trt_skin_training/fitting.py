@@ -104,7 +104,7 @@ def fit_head(
     thresholds = Thresholds(
         LESION_AREA, familiarity_threshold(familiarity), malignant_threshold(p, labels, malignant)
     )
-    weights = label_weights(p, labels, counts).tolist()
+    weights = label_weights(counts).tolist()
     return Fit(final.head(gamma, c, scale, bias), weights, thresholds, {"gamma": gamma, "c": c})
 
 
@@ -137,11 +137,13 @@ def calibrate(scores: Tensor, labels: Tensor) -> tuple[float, Tensor]:
     return parameters[0].item(), parameters[1:].detach()
 
 
-def label_weights(p: Tensor, labels: Tensor, counts: Tensor) -> Tensor:
-    """The power of the class frequencies that best serves plain and balanced accuracy together."""
-    worth = torch.from_numpy(balanced(labels.tolist(), 1.0) + 1 / len(labels))
-    options = [(counts.max() / counts) ** power for power in (0.0, 0.25, 0.5, 0.75, 1.0)]
-    return max(options, key=lambda w: float(worth[(p * w).argmax(1) == labels].sum()))
+def label_weights(counts: Tensor) -> Tensor:
+    """The Bayes rule for plain accuracy plus twice the balanced accuracy.
+
+    A search on `val` would hang on the few images of the rarest class.
+    """
+    weights = 1 + 2 * counts.sum() / (len(counts) * counts)
+    return weights / weights.min()
 
 
 def familiarity_threshold(scores: Tensor) -> float:

@@ -32,6 +32,7 @@ def train(
     new_length: bool = False,
     init: str | None = None,
     pretrained: bool = True,
+    consistency: float = 0,
     **settings: Any,
 ) -> None:
     """Train the network that `config` describes, on the `Schedule` in `settings`."""
@@ -54,7 +55,8 @@ def train(
         segmenter = start.segmenter if start else AFCFNet(config, download)
         task = SegmenterTask(segmenter, datasets)
     else:
-        task = ClassifierTask(start.backbone if start else Backbone(config, download), datasets)
+        backbone = start.backbone if start else Backbone(config, download)
+        task = ClassifierTask(backbone, datasets, consistency)
     if bundle or pretrained:
         lighten_fine_tuning(task.model)
     task.recipe["start"] = bundle.metadata.training if bundle else {"pretrained": pretrained}

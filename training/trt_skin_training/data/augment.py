@@ -72,8 +72,10 @@ def degrade(rng: Generator, image: NDArray) -> NDArray:
     if rng.random() < 0.3:
         amount = rng.uniform(-0.7, 1.0)
         image = cv2.addWeighted(cv2.GaussianBlur(image, (3, 3), 0), amount, image, 1 - amount, 0)
-    if rng.random() < 0.2:
-        quality = [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(70, 98))]
-        saved = cv2.imencode(".jpg", cv2.cvtColor(image, cv2.COLOR_RGB2BGR), quality)[1]
-        image = np.asarray(cv2.imdecode(saved, cv2.IMREAD_COLOR_RGB))
-    return image
+    return resaved(rng, image) if rng.random() < 0.2 else image
+
+
+def resaved(rng: Generator, image: NDArray) -> NDArray:
+    quality = [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(70, 98))]
+    saved = cv2.imencode(".jpg", cv2.cvtColor(image, cv2.COLOR_RGB2BGR), quality)[1]
+    return np.asarray(cv2.imdecode(saved, cv2.IMREAD_COLOR_RGB))
