@@ -1,6 +1,7 @@
 import os
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,7 +10,7 @@ import pytest
 import trt_skin
 from trt_skin import samples
 from trt_skin.backends import open_backend
-from trt_skin.backends.openvino import has_bf16
+from trt_skin.backends.openvino import _Runner, has_bf16
 from trt_skin.bundle import Bundle
 from trt_skin.decode import read_frame
 from trt_skin_benchmarks.robustness import blanks_and_noise
@@ -97,3 +98,18 @@ def test_the_shipped_model_outlines_real_full_size_images(real_data):
     truths = map(read_mask, sorted((folder / "masks").iterdir()))
     assert np.mean([iou(r.mask, true) for r, true in zip(results, truths, strict=True)]) > 0.75
     assert all(sum(r.probabilities.values()) == pytest.approx(1, abs=1e-4) for r in results)
+
+
+def test_openvinos_first_run_is_never_shared_between_threads(frames, monkeypatch):
+    events, run = [], _Runner.run
+
+    def slow_run(self, batch):
+        events.append("start")
+        time.sleep(0.05)
+        events.append("end")
+        return run(self, batch)
+
+    monkeypatch.setattr(_Runner, "run", slow_run)
+    with ThreadPoolExecutor(4) as pool:
+        list(pool.map(open_backend(SHIPPED, "openvino").run, [frames[:1]] * 4))
+    assert events[:2] == ["start", "end"]

@@ -5,6 +5,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import onnxruntime as ort
 import torch
 
@@ -68,6 +69,7 @@ def in_openvino(graph: Path, precision: str, workers: int, threads: int) -> Netw
             local.request = compiled.create_infer_request()
         return local.request.infer(frames, share_inputs=True).to_tuple()
 
+    run(np.zeros(list(compiled.input().shape), np.uint8))  # the first call must not be a race
     return run
 
 

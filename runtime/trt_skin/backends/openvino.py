@@ -27,6 +27,9 @@ finally:
     if sys.modules[_CONVERTER] is None:
         del sys.modules[_CONVERTER]
 
+# The bindings deadlock if two threads make their first array at once, so one thread goes first.
+_FIRST_USE = threading.Lock()
+
 
 def has_bf16() -> bool:
     return "BF16" in _core().get_property("CPU", "OPTIMIZATION_CAPABILITIES")
@@ -58,7 +61,6 @@ class OpenVinoBackend(Backend):
         self._bundle = bundle
         self._graph = bundle.graph_path  # a damaged bundle is refused now
         self._runners: dict[tuple[int, int], _Runner] = {}
-        self._compiling = threading.Lock()
 
     def run(self, frames: Sequence[Frame]) -> Outputs:
         return self._runner(self.lanes, 1).run(frames)
@@ -70,9 +72,16 @@ class OpenVinoBackend(Backend):
         self._runners.clear()
 
     def _runner(self, streams: int, threads: int) -> "_Runner":
-        with self._compiling:
+        if runner := self._runners.get((streams, threads)):
+            return runner
+        with _FIRST_USE:
             if (streams, threads) not in self._runners:
-                self._runners[streams, threads] = _Runner(self._compiled(streams, threads))
+                runner, size = (
+                    _Runner(self._compiled(streams, threads)),
+                    self._bundle.metadata.frame_size,
+                )
+                runner.run([np.zeros((size, size, 3), np.uint8)])
+                self._runners[streams, threads] = runner
             return self._runners[streams, threads]
 
     def _compiled(self, streams: int, threads: int) -> ov.CompiledModel:
