@@ -4,7 +4,7 @@ import torch
 from sklearn.kernel_ridge import KernelRidge
 from torch.nn import functional as F
 
-from trt_skin_training.fitting import Features, calibrate, fit_head, select_features
+from trt_skin_training.fitting import Features, calibrate, fit_head, label_weights, select_features
 from trt_skin_training.kelm import Kelm
 from trt_skin_training.networks.head import direction, rbf
 
@@ -55,6 +55,10 @@ def test_a_reduced_head_classifies_new_images_and_meets_its_thresholds():
     assert fit.label_weights == pytest.approx([1, 2.2, 3.9], rel=0.2)
     caught = fit.head(val.values)[0][val.labels == 2, 2] >= fit.thresholds.malignant
     assert 0.9 <= caught.float().mean() < 0.95
+
+
+def test_a_rare_class_cannot_outvote_a_far_likelier_one():
+    assert label_weights(torch.tensor([5000, 800, 50])).max() == 5
 
 
 def test_cross_validation_sets_sound_thresholds_from_a_tiny_val_split():

@@ -95,7 +95,8 @@ class ClassifierTask(Task):
         logits, features = outputs.tensor_split([targets.shape[1]], dim=1)
         loss = F.cross_entropy(logits, targets)
         if self.consistency:
-            gap = F.mse_loss(*features.chunk(2)) / features.var(0).mean()
+            copies, originals = features.chunk(2)
+            gap = F.mse_loss(copies, originals) / features.var(0).mean()
             loss = loss + self.consistency * gap
         return loss
 

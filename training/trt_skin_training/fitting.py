@@ -17,6 +17,7 @@ from trt_skin_training.networks.head import Head, direction, rbf
 GAMMAS, CS = (0.06, 0.25, 1.0), (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 AXES = 256
 UNFAMILIAR_SHARE = 0.012  # of validation images
+MOST_WEIGHT = 5.0  # or a rare benign class at 5% would outvote a far likelier melanoma
 LESION_AREA = 0.001
 MALIGNANT_SENSITIVITY = 0.9
 LEAST_MALIGNANT = 10  # fewer images cannot show where 90% lies
@@ -143,7 +144,7 @@ def label_weights(counts: Tensor) -> Tensor:
     A search on `val` would hang on the few images of the rarest class.
     """
     weights = 1 + 2 * counts.sum() / (len(counts) * counts)
-    return weights / weights.min()
+    return (weights / weights.min()).clamp(max=MOST_WEIGHT)
 
 
 def familiarity_threshold(scores: Tensor) -> float:
