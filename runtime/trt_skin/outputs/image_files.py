@@ -51,7 +51,7 @@ class ImageFiles:
         for make in self._makers if result.error is None else ():
             try:
                 if file := make(work, record):
-                    self._save(*file)
+                    self._save(*file, item.index)
                     files.append(file[0])
             except ImageError as error:
                 log.warning("%s", printable(f"{item.source}: {error}"))
@@ -93,13 +93,15 @@ class ImageFiles:
         content = encode_segmentation(work.item, work.result, self._bundle)
         return (f"{layout.DICOM_SEG}/{work.item.stem}_seg.dcm", content) if content else None
 
-    def _save(self, relative: str, content: bytes) -> None:
+    def _save(self, relative: str, content: bytes, index: int) -> None:
         """Atomically. A temporary file that a kill leaves is taken up when the image is done again.
 
         This is on the path of every image, where `files.write_atomically` costs twice as much.
         """
         folder, name = os.path.split(f"{self._folder}/{relative}")
-        temporary = f"{folder}/.{name}.part"
+        # An ISIC name is the only one that two inputs can share, until the run refuses them.
+        owner = f".{index}" if relative.startswith(f"{layout.ISIC}/") else ""
+        temporary = f"{folder}/.{name}{owner}.part"
         try:
             descriptor = os.open(temporary, _CREATE, 0o666)
         except FileNotFoundError:
