@@ -3,7 +3,15 @@ from pathlib import Path
 
 import pytest
 
-from tests.tiny import TINY_CLASSIFIER, TINY_SEGMENTER, trt_skin, write_dataset
+from tests.tiny import (
+    KHAN_CLASSIFIER,
+    KHAN_SEGMENTER,
+    TINY_CLASSIFIER,
+    TINY_SEGMENTER,
+    short_search,
+    trt_skin,
+    write_dataset,
+)
 from trt_skin.bundle import Bundle
 from trt_skin.gpu.presence import gpu_count
 
@@ -50,3 +58,25 @@ def tiny_bundle(tiny_data, tiny_runs, tmp_path_factory):
     runs = ("--segmenter", tiny_runs / "segmenter", "--classifier", tiny_runs / "classifier")
     trt_skin("export", tiny_data, *runs, "-o", folder)
     return Bundle.open(folder)
+
+
+@pytest.fixture(scope="session")
+def khan_runs(tmp_path_factory):
+    """As `tiny_runs` for the khan preset, beside `data`, whose classes are unequal."""
+    runs = tmp_path_factory.mktemp("khan")
+    data = write_dataset(runs / "data")
+    rows = data.read_text().splitlines(keepends=True)
+    data.write_text("".join(r for i, r in enumerate(rows) if not ("VASC" in r and i > 45)))
+    unmasked = runs / "data/unmasked.csv"
+    unmasked.write_text(data.read_text().replace("image,mask", "image,ignored"))
+    trt_skin("train", "segmenter", unmasked, "-o", runs / "segmenter", *KHAN_SEGMENTER)
+    trt_skin("train", "classifier", data, "-o", runs / "classifier", *KHAN_CLASSIFIER)
+    return runs
+
+
+@pytest.fixture(scope="session")
+def khan_bundle(khan_runs):
+    runs = ("--segmenter", khan_runs / "segmenter", "--classifier", khan_runs / "classifier")
+    with short_search():
+        trt_skin("export", khan_runs / "data", *runs, "-o", khan_runs / "bundle")
+    return Bundle.open(khan_runs / "bundle")

@@ -1,5 +1,7 @@
 """A generated data set, and networks small enough to learn it in seconds."""
 
+from unittest import mock
+
 import cv2
 import numpy as np
 from click.testing import CliRunner
@@ -16,6 +18,15 @@ TINY_CLASSIFIER = [
     "--no-pretrained",
     "--epochs=10",
 ]
+KHAN_SEGMENTER = [*_COMMON, "--preset=khan", "--size=64", "--widths=8,8,16", "--epochs=2"]
+KHAN_CLASSIFIER = [
+    *_COMMON,
+    "--preset=khan",
+    "--backbone=test_resnet,test_efficientnet",
+    "--crop-size=48",
+    "--no-pretrained",
+    "--epochs=6",
+]
 
 
 def trt_skin(*arguments, status=0):
@@ -23,6 +34,10 @@ def trt_skin(*arguments, status=0):
     result = CliRunner().invoke(main, [str(a) for a in arguments], catch_exceptions=False)
     assert result.exit_code == status, result.output
     return result.output
+
+
+def short_search(iterations=2):
+    return mock.patch("trt_skin_training.selection.moths.ITERATIONS", iterations)
 
 
 def draw(rng, label):

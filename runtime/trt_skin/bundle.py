@@ -1,9 +1,9 @@
-"""The bundle format: a folder with `model.json`, an ONNX graph and PyTorch weights."""
+"""The bundle format: a folder with `model.json`, one or two ONNX graphs, and PyTorch weights."""
 
 import hashlib
 import json
 import os
-from dataclasses import asdict, dataclass, field
+from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -13,7 +13,9 @@ from trt_skin.files import sha256, write_atomically
 
 FORMAT_VERSION = 1
 SHIPPED = Path(__file__).parent / "shipped"
-METADATA, GRAPH, WEIGHTS = "model.json", "model.onnx", "model.safetensors"
+METADATA, WEIGHTS = "model.json", "model.safetensors"
+LCCHIV, CONTOUR = HOST_STEPS = "lcchiv", "saliency_contour"
+WHOLE, SEGMENT, CLASSIFY = GRAPHS = "model", "segment", "classify"  # each is NAME.onnx
 
 
 @dataclass(frozen=True)
@@ -40,6 +42,11 @@ class Metadata:
     int8_ranges: dict[str, list[float]] = field(default_factory=dict)  # tensor: [low, high]
     hashes: dict[str, str] = field(default_factory=dict)  # file name: SHA-256
 
+    @property
+    def graphs(self) -> list[str]:
+        """A mask that is finished on the host cuts the model in two."""
+        return [SEGMENT, CLASSIFY] if CONTOUR in self.host_steps else [WHOLE]
+
     def check(self) -> None:
         """Raise `ValueError` if the fields contradict each other."""
         if len(self.label_weights) != len(set(self.classes)):
@@ -54,6 +61,7 @@ class Metadata:
 class Bundle:
     folder: Path
     metadata: Metadata
+    graph: str = WHOLE  # the one that a back end or an engine is for: see `parts`
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str] | None = None) -> "Bundle":
@@ -78,24 +86,29 @@ class Bundle:
             raise BundleError(
                 f"{folder / METADATA} is damaged ({error}): copy or export the bundle again"
             ) from error
-        if metadata.host_steps:
+        if unknown := [name for name in metadata.host_steps if name not in HOST_STEPS]:
             raise BundleError(
-                f"{folder} needs the host-side steps {', '.join(metadata.host_steps)}, "
+                f"{folder} needs the host-side steps {', '.join(unknown)}, "
                 "which this trt-skin lacks: upgrade trt-skin"
             )
         return cls(folder, metadata)
 
     @classmethod
     def seal(cls, folder: Path, metadata: Metadata) -> "Bundle":
-        """Finish a folder that holds the graph and the weights, by writing `model.json`."""
-        hashes = {name: sha256(folder / name) for name in (GRAPH, WEIGHTS)}
+        """Finish a folder that holds the graphs and the weights, by writing `model.json`."""
+        files = [*(f"{graph}.onnx" for graph in metadata.graphs), WEIGHTS]
+        hashes = {name: sha256(folder / name) for name in files}
         fields = {"format_version": FORMAT_VERSION, **asdict(metadata), "hashes": hashes}
         write_atomically(folder / METADATA, json.dumps(fields, indent=1).encode() + b"\n")
         return cls.open(folder)
 
+    def parts(self) -> "list[Bundle]":
+        """This bundle once for each of its graphs, in the order that they run."""
+        return [replace(self, graph=graph) for graph in self.metadata.graphs]
+
     @cached_property
     def graph_path(self) -> Path:
-        return self._verified(GRAPH)
+        return self._verified(f"{self.graph}.onnx")
 
     @cached_property
     def weights_path(self) -> Path:
@@ -105,6 +118,7 @@ class Bundle:
     def digest(self) -> str:
         """A hash of everything that decides this bundle's answers."""
         content = json.dumps(asdict(self.metadata), sort_keys=True)
+        content += "" if self.graph == WHOLE else self.graph
         return hashlib.sha256(content.encode()).hexdigest()
 
     def _verified(self, name: str) -> Path:

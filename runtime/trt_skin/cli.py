@@ -28,6 +28,7 @@ _SUMMARIES = {
     "train": "Train the segmenter or the classifier.",
     "export": "Turn checkpoints into a model bundle.",
     "refit": "Fit a bundle's classifier head to your own labels.",
+    "reproduce": "Measure the two papers' methods on your copy of their data.",
 }
 
 

@@ -62,18 +62,21 @@ def _version(distribution: str) -> str | None:
         return None
 
 
-def _model(folder: str | None) -> Iterator[Finding]:
+def _model(name: str | None) -> Iterator[Finding]:
     import platform
 
     from trt_skin.bundle import Bundle
     from trt_skin.files import cache_folder
+    from trt_skin.host import HostSteps
 
     python = f"Python {platform.python_version()}, {platform.system()} {platform.machine()}"
     yield Finding("trt-skin", f"{_version('trt-skin')} on {python}")
     try:
-        bundle = Bundle.open(folder)
+        bundle = Bundle.open(name)
         classes = ", ".join(bundle.metadata.classes)
-        yield Finding("model", f"{bundle.graph_path.parent} ({classes})")
+        (folder,) = {part.graph_path.parent for part in bundle.parts()}  # checks their hashes
+        HostSteps(bundle.metadata.host_steps)
+        yield Finding("model", f"{folder} ({classes})")
     except TrtSkinError as error:
         yield Finding("model", str(error), fault=True)
     engines = len(list(cache_folder().glob("engines/*.engine")))

@@ -29,6 +29,20 @@ def test_it_agrees_with_the_cpu(
         assert_rows(outputs, expected, span, tolerance)
 
 
+@pytest.mark.parametrize("precision", ["fp32", "fp16"])
+def test_two_graphs_and_their_host_steps_agree_with_the_cpu(
+    khan_bundle, backend_name, keep, frames, precision
+):
+    mixed = [frames[0], upload(keep(Device(0)), frames[1]), frames[2]]
+    with trt_skin.load(khan_bundle.folder, backend="onnxruntime", device="cpu") as model:
+        expected = list(model.stream(frames[:3]))
+    options = {"backend": backend_name, "device": "cuda:0", "precision": precision}
+    with trt_skin.load(khan_bundle.folder, **options) as model:
+        for found, reference in zip(model.stream(mixed), expected, strict=True):
+            assert np.mean(found.mask == reference.mask) > 0.98
+            assert found.probabilities == pytest.approx(reference.probabilities, abs=0.1)
+
+
 def test_a_stream_over_every_gpu_keeps_its_order(backend_name, keep, tiny_bundle, frames, expected):
     devices = [f"cuda:{ordinal}" for ordinal in range(presence.gpu_count())]
     owner = keep(Device(0))

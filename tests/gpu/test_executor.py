@@ -8,11 +8,14 @@ import pytest
 
 from tests.gpu.fake.driver import Misuse
 from trt_skin.backends.base import INPUT, Outputs
+from trt_skin.bundle import Bundle
 from trt_skin.errors import BackendError
 from trt_skin.gpu.device import Device, Stream
 from trt_skin.gpu.executor import SLOTS, Executor
+from trt_skin.gpu.layout import row_layouts
 
-METADATA = SimpleNamespace(frame_size=16, mask_size=8, classes="abc", feature_size=5)
+SIZES = SimpleNamespace(frame_size=16, mask_size=8, classes="abc", feature_size=5)
+LAYOUTS = row_layouts(Bundle(None, SIZES))
 FRAMES = list(np.random.default_rng(0).integers(0, 64, (70, 16, 16, 3), np.uint8))
 
 
@@ -40,7 +43,7 @@ def is_right(outputs, frames):
 
 @pytest.fixture
 def start(keep):
-    return lambda bind=bind: keep(Executor(keep(Device(0)), METADATA, bind))
+    return lambda bind=bind: keep(Executor(keep(Device(0)), LAYOUTS, bind))
 
 
 @pytest.mark.parametrize("spin", [False, True])
@@ -53,7 +56,7 @@ def test_every_count_is_padded_split_and_trimmed(machine, start, spin):
 
 def test_results_outlive_later_batches_and_the_device(machine):
     device = Device(0)
-    executor = Executor(device, METADATA, bind)
+    executor = Executor(device, LAYOUTS, bind)
     results = [executor.run(FRAMES[at : at + 3]) for at in range(5)]
     executor.close()
     device.close()
@@ -108,7 +111,7 @@ def test_a_second_batch_runs_while_the_first_is_in_flight(fake, start, monkeypat
 
 def test_a_lost_device_gives_an_error_and_still_closes(fake):
     device = Device(0)
-    executor = Executor(device, METADATA, bind)
+    executor = Executor(device, LAYOUTS, bind)
     fake.driver.fault = "ILLEGAL_ADDRESS"
     for _ in range(SLOTS + 1):
         with pytest.raises(BackendError, match=r"ILLEGAL_ADDRESS.*nvidia-smi"):

@@ -227,3 +227,13 @@ def test_a_plugin_that_is_missing_or_wrong_is_never_kept(
     assert "The engine runs FARM as standard layers" in build()[1]
     assert fault in caplog.text
     assert fault in trt_skin("build", "--model", tiny_bundle.folder, "--farm", "fused", status=2)
+
+
+def test_either_of_two_engines_leads_to_both(khan_bundle, rtx, keep, frames, tmp_path):
+    trt_skin("build", "--model", khan_bundle.folder, "-o", tmp_path)
+    first, second = sorted(tmp_path.glob("*.engine"))
+    one, other = (keep(open_backend(khan_bundle, engine=path)) for path in (first, second))
+    assert np.array_equal(one.run(frames[:2]).features, other.run(frames[:2]).features)
+    assert not cached_engines()
+    with pytest.raises(BackendError, match="runs as two engines"):
+        open_backend(khan_bundle, engine=first.rename(tmp_path / "mine.engine"))

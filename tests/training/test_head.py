@@ -4,9 +4,12 @@ import torch
 from sklearn.kernel_ridge import KernelRidge
 from torch.nn import functional as F
 
-from trt_skin_training.fitting import Features, calibrate, fit_head, label_weights, select_features
-from trt_skin_training.kelm import Kelm
+from trt_skin_training.features import Features
+from trt_skin_training.fitting import calibrate, fit_head, label_weights
+from trt_skin_training.kelm import Kelm, exact_beta
 from trt_skin_training.networks.head import direction, rbf
+from trt_skin_training.selection import Selection
+from trt_skin_training.selection.fisher import fisher
 
 
 @pytest.fixture(autouse=True)
@@ -19,7 +22,11 @@ def clusters(count):
     labels = torch.multinomial(torch.tensor([0.7, 0.2, 0.1]), count, replacement=True)
     values = torch.randn(count, 24)
     values[torch.arange(count), 3 + 7 * labels] += 4
-    return Features(values, labels)
+    return Features(values, labels, np.arange(count))
+
+
+def best(count):
+    return Selection([24], "fisher", count)
 
 
 def test_the_kelm_is_weighted_kernel_ridge_regression():
@@ -31,8 +38,16 @@ def test_the_kelm_is_weighted_kernel_ridge_regression():
     np.testing.assert_allclose(ours, ridge.predict(new), atol=1e-3)
 
 
+def test_the_papers_closed_form_is_kernel_ridge_regression():
+    x, new = direction(torch.randn(60, 12)), direction(torch.randn(9, 12))
+    targets = F.one_hot(torch.arange(60) % 3)
+    ours = rbf(new, x, 1.5) @ exact_beta(rbf(x, x, 1.5), targets, 10)
+    ridge = KernelRidge(alpha=1 / 10, kernel="rbf", gamma=1.5).fit(x, targets)
+    np.testing.assert_allclose(ours, ridge.predict(new), atol=1e-4)
+
+
 def test_selection_finds_the_informative_features():
-    assert select_features(clusters(400), 3).tolist() == [3, 10, 17]
+    assert fisher(clusters(400), 3).tolist() == [3, 10, 17]
 
 
 def test_calibration_recovers_the_scale_and_the_bias():
@@ -45,7 +60,7 @@ def test_calibration_recovers_the_scale_and_the_bias():
 
 def test_a_reduced_head_classifies_new_images_and_meets_its_thresholds():
     val, new = clusters(600), clusters(2000)
-    fit = fit_head(clusters(900), val, malignant=[2], features=6, landmarks=40)
+    fit = fit_head(clusters(900), val, malignant=[2], select=best(6), landmarks=40)
     assert fit.head.landmarks.shape == (40, 6)
     p, familiarity = fit.head(new.values)
     assert (p.argmax(1) == new.labels).float().mean() > 0.97
@@ -63,8 +78,8 @@ def test_a_rare_class_cannot_outvote_a_far_likelier_one():
 
 def test_cross_validation_sets_sound_thresholds_from_a_tiny_val_split():
     train, val, new = clusters(200), clusters(6), clusters(3000)
-    assert fit_head(train, val, [2], 24, 64).thresholds.malignant is None
-    fit = fit_head(train, val, [2], 24, 64, folds=torch.arange(206) % 5)
+    assert fit_head(train, val, [2], best(24), 64).thresholds.malignant is None
+    fit = fit_head(train, val, [2], best(24), 64, folds=torch.arange(206) % 5)
     p, familiarity = fit.head(new.values)
     assert (familiarity < fit.thresholds.familiarity).float().mean() < 0.03
     assert (p[new.labels == 2, 2] >= fit.thresholds.malignant).float().mean() > 0.8

@@ -9,9 +9,10 @@ from trt_skin.errors import TrtSkinError
 from trt_skin_training.configs import SEGMENTER_PRESETS, ClassifierConfig
 from trt_skin_training.networks import blocks
 from trt_skin_training.networks.afcf import AFCFNet
-from trt_skin_training.networks.backbone import Backbone
+from trt_skin_training.networks.backbone import make_backbone
 from trt_skin_training.networks.crop import Box, Crop, Sampling
 from trt_skin_training.networks.pretrained import lighten_fine_tuning
+from trt_skin_training.networks.saliency import SaliencyNet
 from trt_skin_training.rounding import round_weights
 
 PAPER = SEGMENTER_PRESETS["paper"]
@@ -119,11 +120,33 @@ def test_the_crop_is_bilinear_sampling():
     ],
 )
 def test_backbones_give_pooled_features_and_stay_trainable(name, features):
-    backbone = Backbone(ClassifierConfig(name)).eval()
+    backbone = make_backbone(ClassifierConfig(name)).eval()
     lighten_fine_tuning(backbone)
     assert backbone(torch.zeros(2, 3, 64, 64)).shape == (2, features)
     sizes = [(p.numel(), p.requires_grad) for p in backbone.parameters()]
     assert 0.9 < sum(n for n, trained in sizes if trained) / sum(n for n, _ in sizes) < 1
+
+
+@pytest.mark.parametrize(
+    "names",
+    [
+        "test_vit,test_convnext",
+        "test_mambaout, test_nfnet,test_maxvit",
+        "vgg11",
+        "swin_s3_tiny_224",
+    ],
+)
+def test_any_list_of_timm_networks_gives_its_features_side_by_side(names):
+    backbone = make_backbone(ClassifierConfig(names, crop_size=64)).eval()
+    assert len(backbone.sizes) == names.count(",") + 1
+    assert backbone(torch.zeros(2, 3, 64, 64)).shape == (2, sum(backbone.sizes))
+
+
+def test_the_saliency_cnn_has_the_papers_three_convolutions():
+    network = SaliencyNet(SEGMENTER_PRESETS["khan"])
+    filters = [tuple(p.shape) for p in network.parameters() if p.ndim > 1]
+    assert filters == [(64, 3, 3, 3), (64, 64, 3, 3), (128, 64, 3, 3)]
+    assert network(torch.zeros(1, 3, 224, 224)).shape == (1, 112, 112)
 
 
 def test_rounded_weights_give_the_same_answers_and_can_still_be_trained():

@@ -1,4 +1,5 @@
 import json
+import shutil
 
 import numpy as np
 import pytest
@@ -10,7 +11,7 @@ from trt_skin_training.classifier import ClassifierTask
 from trt_skin_training.configs import ClassifierConfig
 from trt_skin_training.data.dataset import load_dataset
 from trt_skin_training.loop import Trainer, balanced, draw_epoch
-from trt_skin_training.networks.backbone import Backbone
+from trt_skin_training.networks.backbone import make_backbone
 
 OPTIONS = {"segmenter": TINY_SEGMENTER, "classifier": TINY_CLASSIFIER}
 
@@ -96,7 +97,7 @@ def test_training_on_a_gpu_learns_and_resumes(kind, tiny_data, tmp_path):
 
 
 def test_consistency_pairs_each_crop_with_its_resaved_copy_and_penalises_their_gap(tiny_data):
-    backbone = Backbone(ClassifierConfig("test_resnet", 64, 48))
+    backbone = make_backbone(ClassifierConfig("test_resnet", 64, 48))
     task = ClassifierTask(backbone, [load_dataset(tiny_data)], consistency=5)
     crops, targets = task.batch(np.arange(8), np.random.default_rng(0), 1.0)
     copies, originals = crops.chunk(2)
@@ -109,3 +110,28 @@ def test_consistency_pairs_each_crop_with_its_resaved_copy_and_penalises_their_g
     alike = task.loss(outputs, targets)
     outputs[8:, 3:] *= -1
     assert task.loss(outputs, targets) > alike + 5
+
+
+def test_a_checkpoint_from_before_a_setting_existed_resumes(tiny_data, tiny_runs, tmp_path):
+    run = shutil.copytree(tiny_runs / "classifier", tmp_path / "run")
+    saved = Checkpoint.read(run / LAST, "classifier")
+    saved.recipe["config"] = {"backbone": "test_resnet", "frame_size": 64, "crop_size": 48}
+    saved.write(run / LAST)
+    trt_skin(
+        "train", "classifier", tiny_data, *TINY_CLASSIFIER, "--epochs=11", "--resume", "-o", run
+    )
+    assert len(metrics(run)) == 11
+
+
+def test_flips_balance_train_alone_and_each_backbone_has_its_own_loss(khan_runs):
+    saved = Checkpoint.read(khan_runs / "classifier", "classifier")
+    task = ClassifierTask(make_backbone(saved.config), [load_dataset(khan_runs / "data")])
+    assert task.targets.sum(0).tolist() == [18, 18, 18]
+    assert {sample.view for sample in task.val.samples} == {0}
+
+    crops, targets = task.batch(np.arange(8), np.random.default_rng(0), 1.0)
+    first, second = (next(part.parameters()) for part in task.model.eval()[0].parts)
+    (before,) = torch.autograd.grad(task.loss(task.model(crops), targets), first)
+    second.data += 1
+    (after,) = torch.autograd.grad(task.loss(task.model(crops), targets), first)
+    assert before.any() and torch.equal(before, after)

@@ -12,7 +12,7 @@ from trt_skin.bundle import Bundle
 from trt_skin.errors import BackendError
 from trt_skin_kernels.torch_op import supports_kernel
 from trt_skin_training.devices import choose_device
-from trt_skin_training.pipeline import load_pipeline
+from trt_skin_training.pipeline import load_graph
 
 
 class TorchBackend(Backend):
@@ -34,11 +34,11 @@ class TorchBackend(Backend):
             raise BackendError(f"torch runs fp32 on the CPU, not {options.precision}: ask for fp32")
         if options.device_decode:
             raise BackendError("decoding on a GPU needs one: give the device cuda:0")
-        self._pipeline = load_pipeline(bundle)
+        self._graph = load_graph(bundle)
 
     def run(self, frames: Sequence[Frame]) -> Outputs:
         with torch.inference_mode():
-            tensors = self._pipeline(torch.from_numpy(np.stack(frames)))
+            tensors = self._graph(torch.from_numpy(np.stack(frames)))
         return Outputs(*(tensor.contiguous().numpy() for tensor in tensors))
 
     @staticmethod

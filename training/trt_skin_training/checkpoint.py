@@ -12,6 +12,7 @@ from torch import Tensor
 
 from trt_skin.errors import TrtSkinError
 from trt_skin.files import atomic_path
+from trt_skin_training.configs import ClassifierConfig, segmenter_config
 
 FORMAT_VERSION = 1
 BEST, LAST = "best.safetensors", "last.safetensors"
@@ -37,6 +38,13 @@ class Checkpoint:
     tensors: Tensors
     recipe: dict[str, Any]  # kind, config, schedule and data: what decides the weights
     history: list[dict[str, float]]  # an entry for each finished epoch
+
+    @property
+    def config(self) -> Any:
+        """The network's settings, with the default for each that is newer than this file."""
+        fields = self.recipe["config"]
+        is_segmenter = self.recipe["kind"] == "segmenter"
+        return segmenter_config(fields) if is_segmenter else ClassifierConfig(**fields)
 
     def write(self, path: Path) -> None:
         notes = {"format_version": FORMAT_VERSION, "recipe": self.recipe, "history": self.history}

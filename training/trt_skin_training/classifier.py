@@ -1,8 +1,10 @@
 """Fine-tuning the backbone on lesion crops, under a linear layer that the KELM later replaces."""
 
 import copy
-from dataclasses import asdict
+from collections.abc import Sequence
+from typing import cast
 
+import cv2
 import numpy as np
 import torch
 from numpy.random import Generator
@@ -10,12 +12,13 @@ from numpy.typing import NDArray
 from torch import Tensor, nn
 from torch.nn import functional as F
 
+from trt_skin.errors import TrtSkinError
 from trt_skin_training.data import augment
-from trt_skin_training.data.dataset import Dataset, class_names, select
+from trt_skin_training.data.dataset import Dataset
 from trt_skin_training.data.frames import Frames
 from trt_skin_training.devices import as_batch
-from trt_skin_training.evaluation.figures import auc
-from trt_skin_training.loop import Task, balanced, growing_size
+from trt_skin_training.labelled import LabelTask
+from trt_skin_training.loop import growing_size
 from trt_skin_training.networks.backbone import Backbone
 from trt_skin_training.networks.crop import Box, Crop, Sampling
 
@@ -28,19 +31,28 @@ def true_boxes(frames: Frames) -> Tensor:
     return torch.cat([Box()(mask - 127.5) for mask in masks])
 
 
+def black_out_skin(frames: Frames) -> None:
+    for sample, image, mask in zip(frames.samples, frames.images, frames.masks, strict=True):
+        if sample.mask:
+            image[:] = cv2.multiply(image, cv2.merge([mask] * 3), scale=1 / 255)
+
+
 class Classifier(nn.Sequential):
-    """Crops → logits and features, side by side."""
+    """Crops → the mean logits, each timm network's own logits, and the features, side by side."""
 
     def __init__(self, backbone: Backbone, classes: int) -> None:
-        super().__init__(backbone, nn.Dropout(0.2), nn.Linear(backbone.feature_size, classes))
+        super().__init__(backbone, nn.Dropout(0.2), nn.Linear(sum(backbone.sizes), classes))
 
     def forward(self, crops: Tensor) -> Tensor:
-        features = self[0](crops)
-        return torch.cat([self[2](self[1](features)), features], dim=1)
+        backbone, dropout, linear = cast(tuple[Backbone, nn.Dropout, nn.Linear], self)
+        features = backbone(crops)
+        parts = (torch.split(x, backbone.sizes, 1) for x in (dropout(features), linear.weight))
+        logits = [F.linear(x, weight, linear.bias) for x, weight in zip(*parts, strict=True)]
+        return torch.cat([torch.stack(logits).mean(0), *logits, features], dim=1)
 
 
-class ClassifierTask(Task):
-    """Rare classes are drawn more often, by the square root of their rarity.
+class ClassifierTask(LabelTask):
+    """Each of several timm networks has its own loss, so learns as it would alone.
 
     With `consistency`, each image comes with a copy saved as a JPEG again, and the loss gains that
     many times the gap between their features.
@@ -48,26 +60,24 @@ class ClassifierTask(Task):
 
     def __init__(self, backbone: Backbone, datasets: list[Dataset], consistency: float = 0) -> None:
         self.config, self.consistency = backbone.config, consistency
-        train, val = (select(datasets, split, "label") for split in ("train", "val"))
-        classes = class_names(train, val)
-        self.train, self.val = (Frames(s, self.config.frame_size) for s in (train, val))
-        self.train_boxes, self.val_boxes = true_boxes(self.train).numpy(), true_boxes(self.val)
-        self.train_labels, self.val_labels = (
-            np.array([classes.index(sample.label or "") for sample in samples])
-            for samples in (train, val)
-        )
-        self.weights = balanced(list(self.train_labels), 0.5)
-        self.targets = F.one_hot(torch.from_numpy(self.train_labels)).float()
-        self.model = Classifier(backbone, len(classes))
-        self.recipe = {
-            "kind": "classifier",
-            "config": asdict(self.config),
-            "classes": classes,
-            "consistency": consistency,
-            "data": [dataset.summary() for dataset in datasets],
-        }
+        if consistency and self.config.flips:
+            raise TrtSkinError("--flips allows no other augmentation: drop it or --consistency")
+        super().__init__(self.config, datasets, self.config.flips)
+        self.recipe["consistency"] = consistency
+        self.boxes = {frames: true_boxes(frames) for frames in (self.train, self.val)}
+        if self.config.masked:
+            black_out_skin(self.train)
+            black_out_skin(self.val)
+        self.model = Classifier(backbone, len(self.classes))
+
+    def inputs(self, frames: Frames, rows: Sequence[int] | NDArray[np.int64]) -> Tensor:
+        weights = Sampling(self.config.frame_size, self.config.crop_size)(self.boxes[frames][rows])
+        crops = Crop()(as_batch(frames.images[rows]), weights)
+        return crops.contiguous(memory_format=torch.channels_last)
 
     def batch(self, indices: NDArray[np.int64], rng: Generator, done: float) -> list[Tensor]:
+        if self.config.flips:
+            return super().batch(indices, rng, done)
         size = growing_size(self.config.crop_size, done)
         crops = []
         if self.consistency:
@@ -87,33 +97,18 @@ class ClassifierTask(Task):
         if rng.random() < 0.1:
             image = augment.vignette(rng, image)
         zoom = np.exp(rng.uniform(-0.15, 0.3))
-        view = augment.random_view(rng, self.train_boxes[index], zoom, len(image), size)
+        view = augment.random_view(
+            rng, self.boxes[self.train][index].numpy(), zoom, len(image), size
+        )
         crop = augment.recolour(rng, augment.warp(image, view, size), rng.uniform(0.1, 0.9))
         return augment.erase(rng, crop) if rng.random() < 0.3 else crop
 
     def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        logits, features = outputs.tensor_split([targets.shape[1]], dim=1)
-        loss = F.cross_entropy(logits, targets)
+        ends = [len(self.classes) * (1 + n) for n in range(1 + len(self.config.backbones))]
+        _, *logits, features = outputs.tensor_split(ends, dim=1)
+        loss = torch.stack([F.cross_entropy(each, targets) for each in logits]).sum()
         if self.consistency:
             copies, originals = features.chunk(2)
             gap = F.mse_loss(copies, originals) / features.var(0).mean()
             loss = loss + self.consistency * gap
         return loss
-
-    def validate(self, model: nn.Module, device: torch.device) -> dict[str, float]:
-        sampling = Sampling(self.config.frame_size, self.config.crop_size)
-        logits = []
-        for start in range(0, len(self.val), 16):
-            part = slice(start, start + 16)
-            crops = Crop()(as_batch(self.val.images[part]), sampling(self.val_boxes[part]))
-            logits.append(model(crops.to(device, memory_format=torch.channels_last)))
-        p = torch.cat(logits)[:, : self.targets.shape[1]].softmax(1).cpu().numpy()
-        true = self.val_labels
-        right, present, even = p.argmax(1) == true, np.unique(true), np.ones((1, len(true)))
-        return {
-            "accuracy": float(right.mean()),
-            "balanced_accuracy": float(np.mean([right[true == c].mean() for c in present])),
-            "mean_auc": float(np.mean([auc(even, p[:, c], true == c) for c in present])),
-            # The log likelihood, weighted as in training: far steadier than a rare class's recall.
-            "score": float(np.log(p[np.arange(len(p)), true] + 1e-6) @ balanced(list(true), 0.5)),
-        }

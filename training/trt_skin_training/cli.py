@@ -1,7 +1,8 @@
 """`trt-skin train`."""
 
-from collections.abc import Callable
-from dataclasses import replace
+import logging
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,13 @@ from click.core import ParameterSource
 
 from trt_skin.errors import needs_extra
 from trt_skin.options import output_option, together
-from trt_skin_training.configs import SEGMENTER_PRESETS, ClassifierConfig, SegmenterConfig
+from trt_skin_training.configs import (
+    CLASSIFIER_PRESETS,
+    KHAN_SCHEDULES,
+    SEGMENTER_PRESETS,
+    ClassifierConfig,
+    Config,
+)
 
 POSITIVE = click.IntRange(min=1)
 DATA = click.argument("data", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
@@ -24,6 +31,12 @@ def train() -> None:
     Example:
       trt-skin train segmenter data/manifest.csv -o runs/segmenter
     """
+    show_progress()
+
+
+def show_progress() -> None:
+    logging.basicConfig(format="%(message)s")
+    logging.getLogger("trt_skin.train").setLevel(logging.INFO)
 
 
 def run_options(epochs: int, batch_size: int, rate: float) -> Callable[[Any], Any]:
@@ -53,25 +66,40 @@ def run_options(epochs: int, batch_size: int, rate: float) -> Callable[[Any], An
             "--pretrained/--no-pretrained", default=True, help="Start from timm's ImageNet weights."
         ),
         click.option("--frame-size", type=POSITIVE, help="Side that images are squashed to."),
+        click.option("--lcchiv/--no-lcchiv", default=None, help="Enhance the contrast first."),
     )
 
 
-def given(options: dict[str, Any], *names: str) -> dict[str, Any]:
-    """Take `names` out of `options`, and return those that the user set."""
-    values = {name: options.pop(name) for name in names}
-    shape = {name: value for name, value in values.items() if value is not None}
+def start(presets: Mapping[str, Config], options: dict[str, Any]) -> None:
+    """Train the preset, as adjusted by those of `options` that are a network's settings."""
+    settings = {"preset"}.union(*map(asdict, presets.values()))
+    shape = {n: v for n in sorted(settings) if (v := options.pop(n, None)) is not None}
     if shape and options["init"]:
         raise click.UsageError("--init fixes the network's shape: drop the options that set it")
-    return shape
+    preset = shape.pop("preset", "shipped")
+    foreign = [name for name in shape if name not in asdict(presets[preset])]
+    foreign += ["paper_recipe"] * (preset == "khan" and options.get("paper_recipe", False))
+    if foreign:
+        raise click.UsageError(f"The {preset} preset has no --{foreign[0].replace('_', '-')}.")
+    config = replace(presets[preset], **shape)
 
-
-def start(config: SegmenterConfig | ClassifierConfig, options: dict[str, Any]) -> None:
+    source = click.get_current_context().get_parameter_source
+    unset = {name for name in options if source(name) is ParameterSource.DEFAULT}
+    if preset == "khan":
+        options |= {n: v for n, v in asdict(KHAN_SCHEDULES[config.kind]).items() if n in unset}
+    if options["init"] and "learning_rate" in unset:
+        options["learning_rate"] /= 5
     with needs_extra("train"):
         from trt_skin_training import runs
-    source = click.get_current_context().get_parameter_source
-    if options["init"] and source("learning_rate") is ParameterSource.DEFAULT:
-        options["learning_rate"] /= 5
-    runs.train(config, new_length=source("epochs") is not ParameterSource.DEFAULT, **options)
+    runs.train(config, new_length="epochs" not in unset, **options)
+
+
+def preset_option(presets: Mapping[str, Config]) -> Callable[[Any], Any]:
+    return click.option(
+        "--preset",
+        type=click.Choice(list(presets)),
+        help="What the other options adjust. khan has its own schedule too.  [default: shipped]",
+    )
 
 
 def parse_widths(text: str) -> tuple[int, ...]:
@@ -80,11 +108,7 @@ def parse_widths(text: str) -> tuple[int, ...]:
 
 @train.command(context_settings={"show_default": True})
 @run_options(epochs=30, batch_size=16, rate=1.5e-3)
-@click.option(
-    "--preset",
-    type=click.Choice(list(SEGMENTER_PRESETS)),
-    help="The shape that the options below adjust.  [default: shipped]",
-)
+@preset_option(SEGMENTER_PRESETS)
 @click.option("--size", type=POSITIVE, help="Side of the network's input; divides the frame's.")
 @click.option("--widths", type=parse_widths, metavar="N,N,...", help="Channels, finest first.")
 @click.option("--encoder", help="A timm network to use as the encoder.")
@@ -94,23 +118,34 @@ def parse_widths(text: str) -> tuple[int, ...]:
 @click.option("--fsf/--no-fsf", default=None, help="FSFConv, or plain skip connections.")
 @click.option("--farm/--no-farm", default=None, help="FARM at the deepest level.")
 @click.option("--aggregation/--no-aggregation", default=None, help="The ECA aggregation branch.")
+@click.option("--paper-recipe", is_flag=True, help="AFCF-Net's own augmentation and rate decay.")
 def segmenter(**options: Any) -> None:
     """Train AFCF-Net on the masks in DATA: manifests, or public sets' own folders.
+
+    With --preset khan, train the saliency CNN on the labels.
 
     \b
     Example:
       trt-skin train segmenter isic2017/manifest.csv -o runs/segmenter --epochs 12
     """
-    sizes = ("frame_size", "size", "widths", "encoder", "first_stride", "subpixels")
-    shape = given(options, "preset", *sizes, "scfc", "fsf", "farm", "aggregation")
-    config = replace(SEGMENTER_PRESETS[shape.pop("preset", "shipped")], **shape)
-    start(config, options)
+    start(SEGMENTER_PRESETS, options)
 
 
 @train.command(context_settings={"show_default": True})
 @run_options(epochs=16, batch_size=32, rate=5e-4)
-@click.option("--backbone", help=f"A timm network.  [default: {ClassifierConfig.backbone}]")
+@preset_option(CLASSIFIER_PRESETS)
+@click.option(
+    "--backbone",
+    metavar="NAME,...",
+    help=f"One or more timm networks.  [default: {ClassifierConfig.backbone}]",
+)
 @click.option("--crop-size", type=click.IntRange(min=32), help="Side of the backbone's input.")
+@click.option("--masked/--no-masked", default=None, help="Black out the skin around the lesion.")
+@click.option(
+    "--flips/--no-flips",
+    default=None,
+    help="Balance the classes by flipped copies, with no other augmentation.",
+)
 @click.option(
     "--consistency",
     type=click.FloatRange(min=0),
@@ -124,5 +159,4 @@ def classifier(**options: Any) -> None:
     Example:
       trt-skin train classifier ham10000/manifest.csv -o runs/classifier
     """
-    config = ClassifierConfig(**given(options, "backbone", "frame_size", "crop_size"))
-    start(config, options)
+    start(CLASSIFIER_PRESETS, options)

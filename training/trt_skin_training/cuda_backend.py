@@ -13,8 +13,9 @@ from trt_skin.errors import BackendError
 from trt_skin.gpu.backend import GpuBackend
 from trt_skin.gpu.device import Device, DeviceArray, Stream
 from trt_skin.gpu.executor import Enqueue, Executor
+from trt_skin.gpu.layout import row_layouts
 from trt_skin_kernels.torch_op import supports_kernel
-from trt_skin_training.pipeline import load_pipeline
+from trt_skin_training.pipeline import load_graph
 
 DTYPES = {"fp16": torch.float16, "fp32": torch.float32}
 
@@ -28,7 +29,7 @@ class TorchCudaBackend(GpuBackend):
             raise BackendError(f"torch has no {self.precision} on a GPU: choose fp16 or fp32")
         try:
             network = Network(bundle, DTYPES[self.precision], torch.device(self.device))
-            executor = Executor(device, bundle.metadata, network.bind, capture=network.capture)
+            executor = Executor(device, row_layouts(bundle), network.bind, capture=network.capture)
         except torch.OutOfMemoryError as error:
             raise BackendError(
                 f"{self.device} is out of memory: free some (nvidia-smi lists its users), "
@@ -48,7 +49,7 @@ class Network:
     """The PyTorch model as something that the executor can bind."""
 
     def __init__(self, bundle: Bundle, dtype: torch.dtype, device: torch.device) -> None:
-        pipeline = load_pipeline(bundle)
+        pipeline = load_graph(bundle)
         pipeline.set_precision(dtype)
         self.fused_farm = supports_kernel(device) and pipeline.segmenter.config.farm
         self._device = device
@@ -90,7 +91,7 @@ class Network:
 
     def compute(self, tensors: dict[str, torch.Tensor]) -> None:
         with torch.no_grad(), without_tf32():
-            for name, result in zip(Outputs._fields, self._pipeline(tensors[INPUT]), strict=True):
+            for name, result in zip(Outputs._fields, self._pipeline(tensors[INPUT]), strict=False):
                 tensors[name].copy_(result)
 
     def release(self) -> None:

@@ -10,9 +10,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from trt_skin.bundle import Thresholds
+from trt_skin_training.features import Features
 from trt_skin_training.kelm import Kelm
 from trt_skin_training.loop import balanced, draw_epoch
 from trt_skin_training.networks.head import Head, direction, rbf
+from trt_skin_training.selection import Selection
 
 GAMMAS, CS = (0.06, 0.25, 1.0), (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 AXES = 256
@@ -21,23 +23,6 @@ MOST_WEIGHT = 5.0  # or a rare benign class at 5% would outvote a far likelier m
 LESION_AREA = 0.001
 MALIGNANT_SENSITIVITY = 0.9
 LEAST_MALIGNANT = 10  # fewer images cannot show where 90% lies
-
-
-@dataclass(frozen=True)
-class Features:
-    values: Tensor  # [N, F]
-    labels: Tensor  # [N]: a class's index, or -1 for an image that only shows what is familiar
-
-    def __getitem__(self, rows: Tensor) -> "Features":
-        return Features(self.values[rows], self.labels[rows])
-
-    def __add__(self, other: "Features") -> "Features":
-        return Features(
-            torch.cat([self.values, other.values]), torch.cat([self.labels, other.labels])
-        )
-
-    def labelled(self) -> "Features":
-        return self[self.labels >= 0]
 
 
 @dataclass(frozen=True)
@@ -51,9 +36,9 @@ class Fit:
 class Solution:
     """All that follows from training features alone, for every setting of the KELM."""
 
-    def __init__(self, train: Features, classes: int, features: int, landmarks: int) -> None:
+    def __init__(self, train: Features, classes: int, select: Selection, landmarks: int) -> None:
         known = train.labelled()
-        centre, selected = train.values.mean(0), select_features(known, features)
+        centre, selected = train.values.mean(0), select(known)
         x = direction((known.values - centre)[:, selected])
         share = balanced(known.labels.tolist(), 0.5)
         chosen = np.unique(draw_epoch(share, landmarks, np.random.default_rng(0)))
@@ -75,7 +60,7 @@ def fit_head(
     train: Features,
     val: Features,
     malignant: list[int],
-    features: int,
+    select: Selection,
     landmarks: int,
     folds: Tensor | None = None,
 ) -> Fit:
@@ -84,7 +69,7 @@ def fit_head(
     With `folds`, a fold for each image of both, they are chosen by cross-validation instead.
     """
     counts = train.labelled().labels.bincount()
-    solve = partial(Solution, classes=len(counts), features=features, landmarks=landmarks)
+    solve = partial(Solution, classes=len(counts), select=select, landmarks=landmarks)
     final, both = solve(train), train + val
     trials = [(final, val)]
     if folds is not None:
@@ -107,14 +92,6 @@ def fit_head(
     )
     weights = label_weights(counts).tolist()
     return Fit(final.head(gamma, c, scale, bias), weights, thresholds, {"gamma": gamma, "c": c})
-
-
-def select_features(train: Features, count: int) -> Tensor:
-    """The features whose class means differ the most, for their spread within a class."""
-    by_class = [train.values[train.labels == label] for label in train.labels.unique()]
-    between = torch.stack([x.mean(0) for x in by_class]).var(0)
-    within = torch.stack([x.var(0, correction=0) for x in by_class]).mean(0)
-    return (between / (within + 1e-6)).argsort(descending=True, stable=True)[:count].sort().values
 
 
 def calibrate(scores: Tensor, labels: Tensor) -> tuple[float, Tensor]:

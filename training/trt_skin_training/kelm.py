@@ -20,3 +20,10 @@ class Kelm:
 
     def beta(self, c: float) -> Tensor:
         return torch.linalg.solve(self.gram + self.omega / c, self.moments).float()
+
+
+def exact_beta(omega: Tensor, targets: Tensor, c: float) -> Tensor:
+    """The paper's `β = (I/C + Ω)⁻¹ T`, in the memory and time that 20,000 images allow."""
+    system = omega.clone()
+    system.diagonal().add_(1 / c)
+    return torch.cholesky_solve(targets.to(omega.dtype), torch.linalg.cholesky(system))

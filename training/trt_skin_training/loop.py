@@ -46,6 +46,10 @@ class Task(ABC):
     def validate(self, model: nn.Module, device: torch.device) -> dict[str, float]:
         """Figures on `val`. The epoch with the highest `score` is kept as the best."""
 
+    def rate(self, done: float) -> float:
+        """The learning rate's factor: a short warm-up, then half a cosine."""
+        return min(done / 0.05 + 0.02, (1 + math.cos(math.pi * done)) / 2)
+
 
 def balanced(keys: list[Any], power: float) -> NDArray[np.float64]:
     """Sampling weights: 0 draws every sample equally often, and 1 every key."""
@@ -64,11 +68,6 @@ def growing_size(size: int, done: float, step: int = 1) -> int:
     """The input's side, a multiple of `step`: early epochs learn as much from smaller images."""
     share = 2 / 3 if done < 0.35 else 5 / 6 if done < 0.7 else 1
     return max(2, round(size * share / step)) * step
-
-
-def one_cycle(done: float) -> float:
-    """The learning rate's factor: a short warm-up, then half a cosine."""
-    return min(done / 0.05 + 0.02, (1 + math.cos(math.pi * done)) / 2)
 
 
 class Trainer:
@@ -93,9 +92,11 @@ class Trainer:
     def resume(self, new_length: bool) -> None:
         """Take up the saved state. With `new_length`, the cycle may now end at another epoch."""
         saved = Checkpoint.read(self.folder / LAST, self.recipe["kind"])
+        saved.recipe["config"] = json.loads(json.dumps(asdict(saved.config)))
         if new_length:
             saved.recipe["schedule"]["epochs"] = self.schedule.epochs
-        if changed := [key for key in self.recipe if self.recipe[key] != saved.recipe.get(key)]:
+        keys = self.recipe | saved.recipe
+        if changed := [key for key in keys if self.recipe.get(key) != saved.recipe.get(key)]:
             raise TrtSkinError(
                 f"the run in {self.folder} had another {' and '.join(changed)}: "
                 "resume with the same arguments, or train into a new folder"
@@ -143,7 +144,7 @@ class Trainer:
     def _step(self, step: int, inputs: Tensor, targets: Tensor) -> Tensor:
         steps = self.steps * self.schedule.epochs
         for group in self.optimizer.param_groups:
-            group["lr"] = self.schedule.learning_rate * one_cycle(step / steps)
+            group["lr"] = self.schedule.learning_rate * self.task.rate(step / steps)
         with torch.autocast(self.device.type, self.dtype, enabled=self.dtype is not None):
             outputs = self.model(inputs)
         loss = self.task.loss(outputs.float(), targets)

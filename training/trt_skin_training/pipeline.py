@@ -7,36 +7,79 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from trt_skin.bundle import Bundle
+from trt_skin.bundle import SEGMENT, Bundle
 from trt_skin_training.checkpoint import under
-from trt_skin_training.configs import ClassifierConfig, SegmenterConfig
+from trt_skin_training.configs import (
+    ClassifierConfig,
+    SaliencyConfig,
+    SegmenterConfig,
+    segmenter_config,
+)
 from trt_skin_training.networks.afcf import AFCFNet
-from trt_skin_training.networks.backbone import Backbone
-from trt_skin_training.networks.crop import BlankGuard, Box, Crop, Sampling
+from trt_skin_training.networks.backbone import Backbone, make_backbone
+from trt_skin_training.networks.crop import BlackOut, BlankGuard, Box, Crop, Sampling
 from trt_skin_training.networks.head import Head
+from trt_skin_training.networks.saliency import HostMask, SaliencyNet
+
+Segmenter = AFCFNet | SaliencyNet
 
 
-class Extractor(nn.Module):
-    """The pipeline up to the features that a head is fitted on."""
+def make_segmenter(config: SegmenterConfig | SaliencyConfig, download: bool = False) -> Segmenter:
+    return SaliencyNet(config) if isinstance(config, SaliencyConfig) else AFCFNet(config, download)
 
-    def __init__(self, segmenter: AFCFNet, backbone: Backbone) -> None:
+
+class Graph(nn.Module):
+    """What becomes one ONNX graph: uint8 frames, [B, S, S, channels] → tensors in fp32."""
+
+    def __init__(self, segmenter: Segmenter) -> None:
         super().__init__()
-        self.segmenter, self.backbone = segmenter, backbone
+        self.segmenter, self.dtype = segmenter, torch.float32
+
+    def images(self, frames: Tensor) -> Tensor:
+        # TensorRT cannot transpose uint8, so the cast comes first.
+        return frames.to(self.dtype).permute(0, 3, 1, 2)
+
+    def set_precision(self, dtype: torch.dtype) -> None:
+        """Run the networks in `dtype`. The box and the head stay in fp32."""
+        self.dtype = dtype
+        for network in self.children():
+            if isinstance(network, Segmenter | Backbone):
+                network.to(dtype)
+
+
+class Segment(Graph):
+    """The first of two graphs, whose saliency map the host makes into a mask."""
+
+    def forward(self, frames: Tensor) -> tuple[Tensor, ...]:
+        return (self.segmenter(self.images(frames)).float(),)
+
+
+class Extractor(Graph):
+    """The pipeline up to the features that a head is fitted on.
+
+    With a saliency network it is the second graph, and a frame's fourth channel is its mask.
+    """
+
+    def __init__(self, segmenter: Segmenter, backbone: Backbone) -> None:
+        super().__init__(segmenter)
+        self.backbone = backbone
+        self.host_mask = HostMask() if isinstance(segmenter, SaliencyNet) else None
+        self.black_out = BlackOut() if backbone.config.masked else None
         self.guard, self.box, self.crop = BlankGuard(), Box(), Crop()
         self.sampling = Sampling(backbone.config.frame_size, backbone.config.crop_size)
 
     def forward(self, frames: Tensor) -> tuple[Tensor, ...]:
-        """uint8 frames, [B, S, S, 3] → mask logits, box and features, all in fp32."""
-        # TensorRT cannot transpose uint8, so the cast comes first.
-        images = frames.to(self.segmenter.out.weight.dtype).permute(0, 3, 1, 2)
-        logits = self.guard(self.segmenter(images).float(), images)
+        """The mask's logits, the box and the features."""
+        images = self.images(frames)
+        if self.host_mask is None:
+            logits = self.segmenter(images).float()
+        else:
+            images, logits = images[:, :3], self.host_mask(images[:, 3:])
+        logits = self.guard(logits, images)
         box = self.box(logits)
+        if self.black_out is not None:
+            images = self.black_out(images, logits)
         return logits, box, self.backbone(self.crop(images, self.sampling(box))).float()
-
-    def set_precision(self, dtype: torch.dtype) -> None:
-        """Run the two networks in `dtype`. The box and the head stay in fp32."""
-        self.segmenter.to(dtype)
-        self.backbone.to(dtype)
 
     def network(self) -> dict[str, Any]:
         return {
@@ -46,7 +89,7 @@ class Extractor(nn.Module):
 
 
 class Pipeline(Extractor):
-    def __init__(self, segmenter: AFCFNet, backbone: Backbone, head: Head) -> None:
+    def __init__(self, segmenter: Segmenter, backbone: Backbone, head: Head) -> None:
         super().__init__(segmenter, backbone)
         self.head = head
 
@@ -61,9 +104,15 @@ def load_pipeline(bundle: Bundle) -> Pipeline:
     """A bundle's PyTorch model, in fp32 and ready for inference."""
     tensors, network = load_file(bundle.weights_path), bundle.metadata.network
     pipeline = Pipeline(
-        AFCFNet(SegmenterConfig(**network["segmenter"])),
-        Backbone(ClassifierConfig(**network["classifier"])),
+        make_segmenter(segmenter_config(network["segmenter"])),
+        make_backbone(ClassifierConfig(**network["classifier"])),
         Head(under("head", tensors)),
     )
     pipeline.load_state_dict(tensors)
     return pipeline.eval().requires_grad_(False)
+
+
+def load_graph(bundle: Bundle) -> Graph:
+    """The module that computes what the graph of one of `Bundle.parts` does."""
+    pipeline = load_pipeline(bundle)
+    return Segment(pipeline.segmenter) if bundle.graph == SEGMENT else pipeline

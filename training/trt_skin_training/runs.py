@@ -1,6 +1,5 @@
 """Starting or resuming a training run."""
 
-import logging
 from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
@@ -11,19 +10,20 @@ from trt_skin.bundle import Bundle
 from trt_skin.errors import TrtSkinError
 from trt_skin_training.checkpoint import LAST
 from trt_skin_training.classifier import ClassifierTask
-from trt_skin_training.configs import ClassifierConfig, Schedule, SegmenterConfig
+from trt_skin_training.configs import ClassifierConfig, Config, Schedule
 from trt_skin_training.data.dataset import load_for_training
 from trt_skin_training.devices import choose_device, keep_freed_memory
 from trt_skin_training.loop import Task, Trainer
-from trt_skin_training.networks.afcf import AFCFNet
-from trt_skin_training.networks.backbone import Backbone
+from trt_skin_training.networks.backbone import make_backbone
 from trt_skin_training.networks.pretrained import lighten_fine_tuning
-from trt_skin_training.pipeline import load_pipeline
-from trt_skin_training.segmenter import SegmenterTask
+from trt_skin_training.networks.saliency import SaliencyNet
+from trt_skin_training.pipeline import load_pipeline, make_segmenter
+from trt_skin_training.saliency import SaliencyTask
+from trt_skin_training.segmenter import PaperSegmenterTask, SegmenterTask
 
 
 def train(
-    config: SegmenterConfig | ClassifierConfig,
+    config: Config,
     data: Sequence[Path],
     output: Path,
     *,
@@ -33,11 +33,10 @@ def train(
     init: str | None = None,
     pretrained: bool = True,
     consistency: float = 0,
+    paper_recipe: bool = False,
     **settings: Any,
 ) -> None:
     """Train the network that `config` describes, on the `Schedule` in `settings`."""
-    logging.basicConfig(format="%(message)s")
-    logging.getLogger("trt_skin.train").setLevel(logging.INFO)
     started = (output / LAST).exists()
     if started and not resume:
         raise TrtSkinError(f"{output} already holds a run: pass --resume, or choose a new folder")
@@ -51,12 +50,15 @@ def train(
     start = load_pipeline(bundle).requires_grad_() if bundle else None
     download = pretrained and not started
     task: Task
-    if isinstance(config, SegmenterConfig):
-        segmenter = start.segmenter if start else AFCFNet(config, download)
-        task = SegmenterTask(segmenter, datasets)
-    else:
-        backbone = start.backbone if start else Backbone(config, download)
+    if isinstance(config, ClassifierConfig):
+        backbone = start.backbone if start else make_backbone(config, download)
         task = ClassifierTask(backbone, datasets, consistency)
+    else:
+        network = start.segmenter if start else make_segmenter(config, download)
+        if isinstance(network, SaliencyNet):
+            task = SaliencyTask(network, datasets)
+        else:
+            task = (PaperSegmenterTask if paper_recipe else SegmenterTask)(network, datasets)
     if bundle or pretrained:
         lighten_fine_tuning(task.model)
     task.recipe["start"] = bundle.metadata.training if bundle else {"pretrained": pretrained}

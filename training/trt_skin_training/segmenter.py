@@ -35,8 +35,10 @@ class SegmenterTask(Task):
     def __init__(self, model: AFCFNet, datasets: list[Dataset]) -> None:
         self.model, self.size = model, model.config.frame_size
         self.step = model.config.strides[-1] * self.size // model.config.size
-        self.train = Frames(select(datasets, "train", "mask"), self.size)
-        self.val = Frames(select(datasets, "val", "mask"), self.size)
+        self.train, self.val = (
+            Frames(select(datasets, split, "mask"), self.size, model.config.lcchiv)
+            for split in ("train", "val")
+        )
         self.weights = balanced([sample.dataset for sample in self.train.samples], 1.0)
         self.recipe = {
             "kind": "segmenter",
@@ -75,3 +77,22 @@ class SegmenterTask(Task):
         names = np.array([sample.dataset for sample in self.val.samples])
         means = {f"iou_{n}": float(np.mean(scores, where=names == n)) for n in np.unique(names)}
         return {**means, "score": float(np.mean(list(means.values())))}
+
+
+class PaperSegmenterTask(SegmenterTask):
+    """AFCF-Net's own recipe: rotation and noise, at a rate that halves after each quarter."""
+
+    def __init__(self, model: AFCFNet, datasets: list[Dataset]) -> None:
+        super().__init__(model, datasets)
+        self.recipe["paper_recipe"] = True
+
+    def batch(self, indices: NDArray[np.int64], rng: Generator, done: float) -> list[Tensor]:
+        return super().batch(indices, rng, 1.0)
+
+    def _augmented(self, index: int, size: int, rng: Generator) -> tuple[NDArray, NDArray]:
+        view = augment.rotation(rng, size)
+        image = augment.noisy(rng, augment.warp(self.train.images[index], view, size))
+        return image, augment.warp(self.train.masks[index], view, size)
+
+    def rate(self, done: float) -> float:
+        return 0.5 ** int(4 * done)

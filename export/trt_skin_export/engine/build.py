@@ -1,4 +1,4 @@
-"""Building a bundle's engine, into a folder or the cache."""
+"""Building the engine for one of `Bundle.parts`, into a folder or the cache."""
 
 import hashlib
 import json
@@ -17,7 +17,7 @@ from trt_skin.gpu.device import Device, Gpu
 from trt_skin.gpu.engine import Engine
 from trt_skin.gpu.engine_file import EngineFile, EngineInfo
 from trt_skin.gpu.executor import Executor
-from trt_skin.gpu.layout import BATCH_SIZES
+from trt_skin.gpu.layout import BATCH_SIZES, row_layouts
 from trt_skin.gpu.library import RTX_ARCHITECTURES, Library, load_library
 from trt_skin.gpu.verify import verify
 
@@ -139,6 +139,6 @@ def _describe(bundle: Bundle, precision: str, target: Target) -> EngineInfo:
 def _time(file: EngineFile, bundle: Bundle, device: Device) -> dict[str, float]:
     """Milliseconds for each batch size, of an engine that has first proved itself right."""
     engine = Engine(file, bundle, device)
-    executor = Executor(device, bundle.metadata, engine.bind, file.info.batch_sizes)
+    executor = Executor(device, row_layouts(bundle), engine.bind, file.info.batch_sizes)
     verify(executor, bundle, file.info.precision)
     return {str(size): 1000 * executor.replay_seconds(size) for size in executor.batch_sizes}

@@ -1,6 +1,7 @@
 """The `trt-skin build` command."""
 
 import re
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -52,7 +53,7 @@ def build(
     precision: str,
     farm: str,
 ) -> None:
-    """Build a TensorRT engine, and print its path."""
+    """Build a TensorRT engine for each of a bundle's graphs, and print its path."""
     from trt_skin.bundle import Bundle
 
     with needs_extra("rtx"):
@@ -62,15 +63,17 @@ def build(
     wanted = _target([re.sub(r"^(sm)?_?|\.", "", each.lower()) for each in architectures], device)
     if output is None:
         _require_cache_is_used(wanted)
-    for target in wanted.for_cache() if output is None else [wanted]:
-        name = f"model-{precision}-{'-'.join(target.architectures)}.engine"
-        path = cache_path(bundle, precision, target) if output is None else output / name
+    targets = wanted.for_cache() if output is None else [wanted]
+    for target, part in product(targets, bundle.parts()):
+        name = f"{part.graph}-{precision}-{'-'.join(target.architectures)}.engine"
+        path = cache_path(part, precision, target) if output is None else output / name
         path.parent.mkdir(parents=True, exist_ok=True)  # fail now, not after the build
         aim = target.gpu.name if target.gpu else ", ".join(target.architectures)
         click.echo(f"Building the {precision} engine for {aim} with {target.library}", err=True)
-        engine = build_engine(bundle, precision, target, path, farm)
+        engine = build_engine(part, precision, target, path, farm)
         engine.write()
-        _report(engine.info)
+        if part.metadata.network["segmenter"].get("farm"):
+            _report(engine.info)
         click.echo(path)
 
 

@@ -28,7 +28,7 @@ def crop_by_grid(graph: onnx.GraphProto, size: int) -> None:
     grid = add(
         "Add", add("Mul", add("Sub", high, low), np.stack(np.meshgrid(centres, centres), -1)), low
     )
-    images = [node for node in graph.node if node.name.startswith("input/")][-1].output[0]
+    images = next(node for node in graph.node if node.name.startswith("crop/MatMul")).input[1]
     add("GridSample", images, grid, padding_mode="border")
 
     end = max(i for i, node in enumerate(graph.node) if node.name.startswith("crop/"))

@@ -3,7 +3,7 @@
 TensorRT has no precision flags: it follows the types and the Q/DQ nodes of the graph.
 """
 
-from trt_skin.bundle import Bundle
+from trt_skin.bundle import SEGMENT, Bundle
 from trt_skin.errors import BackendError
 
 try:
@@ -25,7 +25,7 @@ def derive_graph(bundle: Bundle, precision: str, *, grid_crop: bool = False) -> 
         raise BackendError(f"there is no {precision} graph: choose from {', '.join(PRECISIONS)}")
     model = onnx.load(bundle.graph_path)
     _widen_weights(model.graph)
-    if grid_crop:
+    if grid_crop and bundle.graph != SEGMENT:
         crop_by_grid(model.graph, bundle.metadata.network["classifier"]["crop_size"])
     if precision in HALF_TYPES:
         to_half(model, precision)

@@ -1,7 +1,7 @@
 """The int8 graph: symmetric Q/DQ pairs, the one form that both TensorRT and ONNX Runtime take."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -17,16 +17,31 @@ _LEVELS = 127
 _LEAST_REACH = 1e-8  # TensorRT refuses a scale of zero
 
 
-def to_int8(graph: onnx.GraphProto, ranges: Mapping[str, Sequence[float]]) -> None:
-    """Quantise the input and, by channel, the weights of each dense Conv that has a range.
+def quantised_inputs(graph: onnx.GraphProto) -> list[str]:
+    """The tensors that `to_int8` needs a range for."""
+    return list(dict.fromkeys(node.input[0] for node in _quantised(graph)))
+
+
+def _quantised(graph: onnx.GraphProto) -> Iterator[onnx.NodeProto]:
+    """The dense convolutions past each network's first.
 
     The first layers and the depthwise ones are spared: their channels differ so much in scale
     that one step size for a whole tensor changes a quarter of MobileNetV3's labels.
     """
+    depths: Counter[str] = Counter()
+    for node in graph.node:
+        if node.op_type == "Conv":
+            depths[scope := node.name.partition("/")[0]] += 1
+            dense = all(each.i == 1 for each in node.attribute if each.name == "group")
+            if dense and depths[scope] > SPARED:
+                yield node
+
+
+def to_int8(graph: onnx.GraphProto, ranges: Mapping[str, Sequence[float]]) -> None:
+    """Quantise the input and, by channel, the weights of each dense Conv that has a range."""
     weights = constants(graph)
     nodes: list[onnx.NodeProto] = []
     restored: set[str] = set()
-    depths: Counter[str] = Counter()
 
     def through_int8(name: str, scope: str) -> str:
         narrow, wide = f"{name}.int8", f"{name}.restored"
@@ -52,15 +67,11 @@ def to_int8(graph: onnx.GraphProto, ranges: Mapping[str, Sequence[float]]) -> No
         )
         return wide
 
+    chosen = {node.name for node in _quantised(graph)}
     for node in graph.node:
-        if node.op_type == "Conv":
+        if node.name in chosen and node.input[0] in ranges and node.input[1] in weights:
             scope = node.name.partition("/")[0] + "/"
-            depths[scope] += 1
-            dense = all(each.i == 1 for each in node.attribute if each.name == "group")
-            known = node.input[0] in ranges and node.input[1] in weights
-            if dense and known and depths[scope] > SPARED:
-                for index in (0, 1):
-                    node.input[index] = through_int8(node.input[index], scope)
+            node.input[:2] = [through_int8(name, scope) for name in node.input[:2]]
         nodes.append(node)
     replace_all(graph.node, nodes)
 

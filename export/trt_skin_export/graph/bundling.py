@@ -9,25 +9,26 @@ from typing import Any
 import onnx
 import torch
 
-from trt_skin.bundle import GRAPH, METADATA, WEIGHTS, Bundle, Metadata
+from trt_skin.bundle import METADATA, WEIGHTS, Bundle, Metadata
 from trt_skin.errors import TrtSkinError
 from trt_skin_export.graph.assemble import narrow_weights, with_head, without_head
 from trt_skin_export.graph.farm import attach_body
-from trt_skin_export.graph.observe import activation_ranges, features_of
+from trt_skin_export.graph.observe import Observer
 from trt_skin_export.graph.parity import check_parity
-from trt_skin_export.graph.trace import OPSET, trace_extractor, trace_head
+from trt_skin_export.graph.trace import OPSET, trace_extractor, trace_head, trace_segment
 from trt_skin_training.checkpoint import Checkpoint, serialise, under
-from trt_skin_training.configs import ClassifierConfig, SegmenterConfig
+from trt_skin_training.configs import SaliencyConfig
 from trt_skin_training.data import seen
 from trt_skin_training.data.dataset import class_names, load_for_training, select
+from trt_skin_training.data.flips import balance_by_flips
 from trt_skin_training.data.frames import Frames
 from trt_skin_training.data.labels import malignant_among
 from trt_skin_training.data.splits import folds_of
 from trt_skin_training.fitting import fit_head
-from trt_skin_training.networks.afcf import AFCFNet
-from trt_skin_training.networks.backbone import Backbone
-from trt_skin_training.pipeline import Extractor, Pipeline, load_pipeline
+from trt_skin_training.networks.backbone import make_backbone
+from trt_skin_training.pipeline import Extractor, Pipeline, Segment, load_pipeline, make_segmenter
 from trt_skin_training.rounding import narrowed, round_weights
+from trt_skin_training.selection import Selection
 
 FOLDS, ENOUGH_VAL = 5, 500
 
@@ -38,11 +39,13 @@ class Request:
 
     data: Sequence[Path]
     output: Path
-    malignant: Sequence[str] = ()
-    terms: str = ""
-    features: int = 1024
-    landmarks: int = 512
-    overwrite: bool = False
+    malignant: Sequence[str]
+    terms: str
+    selection: str | None  # None takes the classifier's own
+    fusion: str
+    features: int
+    landmarks: int
+    overwrite: bool
 
 
 def export(segmenter: Path, classifier: Path, request: Request) -> Bundle:
@@ -52,40 +55,48 @@ def export(segmenter: Path, classifier: Path, request: Request) -> Bundle:
         "classifier": Checkpoint.read(classifier, "classifier"),
     }
     extractor = _extractor(**runs)
-    graph = extractor_graph(extractor)
-    ranges = activation_ranges(graph, maker.train, extractor.backbone.config.frame_size)
     training = {name: {**run.recipe, "kept": run.history[-1]} for name, run in runs.items()}
     starts = [run.recipe["start"] for run in runs.values()]
-    return maker.finish(extractor, graph, ranges, training | maker.provenance(starts))
+    return maker.finish(extractor, traced(extractor), training | maker.provenance(starts))
 
 
 def refit(base: Bundle, request: Request) -> Bundle:
     maker, old = _Maker(request), base.metadata
-    graph = without_head(onnx.load(base.graph_path))
+    *graphs, last = (onnx.load(part.graph_path) for part in base.parts())
     training = old.training | maker.provenance([old.training])
     # The networks have not seen these images, so each can stand in for a new one.
-    folds = folds_of(maker.train + maker.val, FOLDS) if len(maker.val) < ENOUGH_VAL else None
-    return maker.finish(load_pipeline(base), graph, old.int8_ranges, training, folds)
+    folded = len(maker.val) < ENOUGH_VAL
+    graphs.append(without_head(last))
+    return maker.finish(load_pipeline(base), graphs, training, old.int8_ranges, folded)
 
 
-def extractor_graph(extractor: Extractor) -> onnx.ModelProto:
-    model = trace_extractor(extractor)
-    narrow_weights(model.graph)
-    if (config := extractor.segmenter.config).farm:
-        attach_body(model, config.size // config.strides[-1], OPSET)
-    return model
+def traced(extractor: Extractor) -> list[onnx.ModelProto]:
+    """The bundle's graphs in the order that they run, with no head yet."""
+    config, graphs = extractor.segmenter.config, [trace_extractor(extractor)]
+    if isinstance(config, SaliencyConfig):
+        graphs.insert(0, trace_segment(Segment(extractor.segmenter)))
+    for model in graphs:
+        narrow_weights(model.graph)
+    if not isinstance(config, SaliencyConfig) and config.farm:
+        attach_body(graphs[0], config.size // config.strides[-1], OPSET)
+    return graphs
 
 
 def _extractor(segmenter: Checkpoint, classifier: Checkpoint) -> Extractor:
-    outliner = AFCFNet(SegmenterConfig(**segmenter.recipe["config"]))
-    backbone = Backbone(ClassifierConfig(**classifier.recipe["config"]))
-    size = outliner.config.frame_size
-    if size != backbone.config.frame_size:
+    first, second = segmenter.config, classifier.config
+    if (size := first.frame_size) != second.frame_size:
         raise TrtSkinError(
-            f"the segmenter has frames of {size} and the classifier of "
-            f"{backbone.config.frame_size}: train both with one --frame-size"
+            f"the segmenter has frames of {size} and the classifier of {second.frame_size}: "
+            "train both with one --frame-size"
         )
-    outliner.load_state_dict(under("average", segmenter.tensors))
+    saliency = isinstance(first, SaliencyConfig)
+    if second.lcchiv != (enhanced := first.lcchiv and not saliency):
+        raise TrtSkinError(
+            f"after this segmenter, the classifier sees frames {'with' if enhanced else 'without'} "
+            f"LCcHIV: train it with --{'lcchiv' if enhanced else 'no-lcchiv'}"
+        )
+    outliner, backbone = make_segmenter(first), make_backbone(second)
+    outliner.load_state_dict(under("average.network" if saliency else "average", segmenter.tensors))
     backbone.load_state_dict(under("average.0", classifier.tensors))
     extractor = Extractor(outliner, backbone).eval().requires_grad_(False)
     example = 255 * torch.rand(1, 3, size, size, generator=torch.Generator().manual_seed(0))
@@ -119,16 +130,21 @@ class _Maker:
     def finish(
         self,
         extractor: Extractor,
-        graph: onnx.ModelProto,
-        ranges: dict[str, list[float]],
+        graphs: list[onnx.ModelProto],
         training: dict[str, Any],
-        folds: list[int] | None = None,
+        ranges: dict[str, list[float]] | None = None,
+        folded: bool = False,
     ) -> Bundle:
-        request, size = self.request, extractor.backbone.config.frame_size
-        train, val = (features_of(graph, s, size, self.classes) for s in (self.train, self.val))
+        request, config = self.request, extractor.backbone.config
+        steps, sizes = extractor.segmenter.config.host_steps, extractor.backbone.sizes
+        observer = Observer(graphs, steps, config.frame_size)
+        samples = balance_by_flips(self.train) if config.flips else self.train
+        train, val = (observer.features(each, self.classes) for each in (samples, self.val))
+        folds = torch.tensor(folds_of(samples + self.val, FOLDS)) if folded else None
+        method = request.selection or config.selection
+        select = Selection(sizes, method, request.features, request.fusion)
         malignant = [self.classes.index(name) for name in self.malignant]
-        dealt = None if folds is None else torch.tensor(folds)
-        fit = fit_head(train, val, malignant, request.features, request.landmarks, dealt)
+        fit = fit_head(train, val, malignant, select, request.landmarks, folds)
         head = trace_head(fit.head)
         narrow_weights(head.graph)
         data = [dataset.summary() for dataset in self.datasets]
@@ -136,27 +152,31 @@ class _Maker:
             classes=self.classes,
             malignant=self.malignant,
             label_weights=fit.label_weights,
-            frame_size=size,
+            frame_size=config.frame_size,
             mask_size=extractor.segmenter.config.mask_size,
-            feature_size=extractor.backbone.feature_size,
+            feature_size=sum(sizes),
             thresholds=fit.thresholds,
             network=extractor.network(),
-            training={**training, "head": {**fit.settings, "data": data}},
-            int8_ranges=ranges,
+            training={**training, "head": {**fit.settings, "selection": method, "data": data}},
+            host_steps=steps,
+            int8_ranges=ranges or observer.ranges(self.train),
         )
         pipeline = Pipeline(extractor.segmenter, extractor.backbone, fit.head)
-        return self._write(pipeline, with_head(graph, head), metadata)
+        return self._write(pipeline, [*graphs[:-1], with_head(graphs[-1], head)], metadata)
 
-    def _write(self, pipeline: Pipeline, graph: onnx.ModelProto, metadata: Metadata) -> Bundle:
+    def _write(
+        self, pipeline: Pipeline, graphs: list[onnx.ModelProto], metadata: Metadata
+    ) -> Bundle:
         folder = self.request.output
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as name:
             draft = Path(name)
-            (draft / GRAPH).write_bytes(graph.SerializeToString())
+            for graph, model in zip(metadata.graphs, graphs, strict=True):
+                (draft / f"{graph}.onnx").write_bytes(model.SerializeToString())
             (draft / WEIGHTS).write_bytes(serialise(narrowed(pipeline.state_dict())))
             frames = Frames(self.val[:5], metadata.frame_size).images
-            check_parity(Bundle.seal(draft, metadata), frames)
+            check_parity(sealed := Bundle.seal(draft, metadata), frames)
             folder.mkdir(exist_ok=True)
-            for file in (GRAPH, WEIGHTS, METADATA):
+            for file in (*sealed.metadata.hashes, METADATA):
                 (draft / file).replace(folder / file)
         return Bundle.open(folder)

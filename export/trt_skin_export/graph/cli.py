@@ -9,6 +9,7 @@ from trt_skin.bundle import Bundle
 from trt_skin.errors import needs_extra
 from trt_skin.options import output_option, together
 from trt_skin_training.cli import DATA, POSITIVE
+from trt_skin_training.configs import FUSIONS, SELECTIONS
 
 EXISTING = click.Path(exists=True, path_type=Path)
 
@@ -22,7 +23,17 @@ head_options = together(
         help="A malignant class, or 'none'; repeatable. Not needed for HAM10000's names.",
     ),
     click.option("--terms", default="", help="The data's terms of use, to store in the bundle."),
-    click.option("--features", type=POSITIVE, default=1024, help="Most features for the KELM."),
+    click.option(
+        "--selection",
+        type=click.Choice(SELECTIONS),
+        help="How the KELM's features are chosen.  [default: imfo for the khan preset, or fisher]",
+    ),
+    click.option(
+        "--features", type=POSITIVE, default=1024, help="How many fisher keeps of each backbone."
+    ),
+    click.option(
+        "--fusion", type=click.Choice(FUSIONS), default="mmca", help="Of several backbones."
+    ),
     click.option("--landmarks", type=POSITIVE, default=512, help="Most landmarks for the KELM."),
     click.option("--overwrite", is_flag=True, help="Replace a bundle that is in the folder."),
 )

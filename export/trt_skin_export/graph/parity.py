@@ -1,34 +1,46 @@
-"""The check that a bundle's graph computes what its PyTorch weights do."""
+"""The check that a bundle's graphs compute what its PyTorch weights do."""
+
+from collections.abc import Sequence
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trt_skin.backends.base import Options, Outputs
+from trt_skin.backends.base import Frame, Options, Outputs
 from trt_skin.backends.onnxruntime import OnnxRuntimeBackend
 from trt_skin.bundle import Bundle
 from trt_skin.errors import BundleError
-from trt_skin_training.pipeline import load_pipeline
+from trt_skin.host import HostSteps
+from trt_skin_training.pipeline import load_graph
 
 TOLERANCE = 5e-4  # of an output's largest value for that frame, or of 1 if that is larger
 
 
 def check_parity(bundle: Bundle, frames: NDArray[np.uint8]) -> float:
     """The largest relative difference, in one batch and singly. Raises if it is too large."""
-    blank = np.full_like(frames[:1], (225, 180, 160))  # with no lesion, the box has no mass
-    frames = np.concatenate([frames, blank])
-    expected = [tensor.numpy() for tensor in load_pipeline(bundle)(torch.from_numpy(frames))]
-    backend = OnnxRuntimeBackend(bundle, Options())
-    worst = 0.0
-    for count in (len(frames), 1):
-        found = backend.run(list(frames[:count]))
-        for name, ours, theirs in zip(Outputs._fields, found, expected, strict=True):
-            ours, theirs = ours.reshape(count, -1), theirs[:count].reshape(count, -1)
-            difference = (np.abs(ours - theirs).max(1) / np.abs(theirs).max(1, initial=1)).max()
-            if not difference <= TOLERANCE:  # also true of NaN
-                raise BundleError(
-                    f"the graph's {name} differs from PyTorch's by {difference:.2g}, so no bundle "
-                    "was written: check that training converged, or try another timm network"
-                )
-            worst = max(worst, float(difference))
-    return worst
+    blank = np.full_like(frames[0], (225, 180, 160))  # with no lesion, the box has no mass
+    parts = bundle.parts()
+    differences: list[float] = []
+
+    def checked(part: Bundle, inputs: Sequence[Frame]) -> NDArray[np.float32]:
+        expected = [each.numpy() for each in load_graph(part)(torch.from_numpy(np.stack(inputs)))]
+        backend = OnnxRuntimeBackend(part, Options())
+        for count in (len(inputs), 1):
+            found = backend.run(inputs[:count])
+            differences.extend(map(_difference, Outputs._fields, found, expected))
+        return expected[0]
+
+    steps = HostSteps(bundle.metadata.host_steps)
+    checked(parts[-1], steps([*frames, blank], lambda seen: checked(parts[0], seen)))
+    return max(differences)
+
+
+def _difference(name: str, ours: NDArray[np.float32], theirs: NDArray[np.float32]) -> float:
+    ours, theirs = (each[: len(ours)].reshape(len(ours), -1) for each in (ours, theirs))
+    difference = (np.abs(ours - theirs).max(1) / np.abs(theirs).max(1, initial=1)).max()
+    if not difference <= TOLERANCE:  # also true of NaN
+        raise BundleError(
+            f"the graph's {name} differs from PyTorch's by {difference:.2g}, so no bundle "
+            "was written: check that training converged, or try another timm network"
+        )
+    return float(difference)

@@ -12,21 +12,27 @@ from torch import Tensor, nn
 from trt_skin.backends.base import INPUT
 from trt_skin_export.graph.farm import as_custom_node
 from trt_skin_training.networks.head import Head
-from trt_skin_training.pipeline import Extractor
+from trt_skin_training.pipeline import Extractor, Segment
 
 OPSET = 18
 IR_VERSION = 10
 EXTRACTED = ("mask_logits", "box", "features")
 # `derive_graph` reads these prefixes to decide which nodes may leave fp32.
 _PARTS = {"segmenter": "segmenter", "backbone": "backbone", "crop": "crop"}
-_PARTS |= {"guard": "box", "box": "box", "sampling": "box"}
+_PARTS |= dict.fromkeys(["host_mask", "guard", "box", "black_out", "sampling"], "box")
 
 
 def trace_extractor(extractor: Extractor) -> onnx.ModelProto:
     size = extractor.backbone.config.frame_size
+    frames = torch.zeros(2, size, size, 3 if extractor.host_mask is None else 4, dtype=torch.uint8)
     with as_custom_node(extractor):
-        frames = torch.zeros(2, size, size, 3, dtype=torch.uint8)
         return _trace(extractor, frames, INPUT, EXTRACTED, "input")
+
+
+def trace_segment(segment: Segment) -> onnx.ModelProto:
+    size = segment.segmenter.config.frame_size
+    frames = torch.zeros(2, size, size, 3, dtype=torch.uint8)
+    return _trace(segment, frames, INPUT, EXTRACTED[:1], "input")
 
 
 def trace_head(head: Head) -> onnx.ModelProto:

@@ -12,10 +12,12 @@ from pkgutil import resolve_name
 from typing import NamedTuple
 
 from trt_skin.backends.base import Backend, Options
+from trt_skin.backends.hosted import HostedBackend
 from trt_skin.backends.spread import SpreadBackend
 from trt_skin.bundle import Bundle
 from trt_skin.errors import BackendError, needs_extra
 from trt_skin.gpu import presence
+from trt_skin.host import HostSteps
 from trt_skin.plugins import load_plugin
 
 log = logging.getLogger(__name__)
@@ -143,9 +145,12 @@ def checked_devices(devices: Sequence[str]) -> list[str]:
 def _open(bundle: Bundle, name: str, devices: Sequence[str], options: Options) -> Backend:
     with needs_extra(_EXTRAS.get(name, name)), ExitStack() as opened:
         make = resolve_name(_BUILT_IN[name]) if name in _BUILT_IN else load_plugin("backends", name)
-        backends = []
-        for device in devices or [None]:  # type: ignore[list-item]
-            backends.append(make(bundle, replace(options, device=device)))
-            opened.callback(backends[-1].close)
+        steps, graphs = HostSteps(bundle.metadata.host_steps), []
+        for part in bundle.parts():
+            backends = []
+            for device in devices or [None]:  # type: ignore[list-item]
+                backends.append(make(part, replace(options, device=device)))
+                opened.callback(backends[-1].close)
+            graphs.append(backends[0] if len(backends) == 1 else SpreadBackend(backends))
         opened.pop_all()
-    return backends[0] if len(backends) == 1 else SpreadBackend(backends)
+    return HostedBackend(steps, graphs) if bundle.metadata.host_steps else graphs[0]

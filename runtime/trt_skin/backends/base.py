@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from trt_skin.bundle import CLASSIFY, SEGMENT, Bundle
 from trt_skin.errors import ImageError
 
 INPUT = "frames"  # the graph's input: uint8 RGB, [batch, frame_size, frame_size, 3]
@@ -27,14 +28,31 @@ class DeviceFrame(ABC):
 AnyFrame = Frame | DeviceFrame
 
 
-class Outputs(NamedTuple):
-    """The graph's outputs under their own names, a row for each frame."""
+Floats = NDArray[np.float32]
+_ABSENT: Floats = np.zeros(0, np.float32)
 
-    mask_logits: NDArray[np.float32]  # [batch, mask_size, mask_size]; lesion where above 0
-    probabilities: NDArray[np.float32]  # [batch, classes]
-    box: NDArray[np.float32]  # [batch, 4]: the classifier's crop as x0, y0, x1, y1 in 0 to 1
-    familiarity: NDArray[np.float32]  # [batch]: higher is more like the training images
-    features: NDArray[np.float32]  # [batch, feature_size]
+
+class Outputs(NamedTuple):
+    """A graph's outputs under their own names, a row for each frame.
+
+    The `segment` graph has only the first, which there is its saliency map.
+    """
+
+    mask_logits: Floats  # [batch, mask_size, mask_size]; lesion where above 0
+    probabilities: Floats = _ABSENT  # [batch, classes]
+    box: Floats = _ABSENT  # [batch, 4]: the classifier's crop as x0, y0, x1, y1 in 0 to 1
+    familiarity: Floats = _ABSENT  # [batch]: higher is more like the training images
+    features: Floats = _ABSENT  # [batch, feature_size]
+
+
+def input_shape(bundle: Bundle) -> tuple[int, int, int]:
+    """Of one frame. The `classify` graph takes the host's mask as a fourth channel."""
+    size = bundle.metadata.frame_size
+    return size, size, 4 if bundle.graph == CLASSIFY else 3
+
+
+def output_names(bundle: Bundle) -> tuple[str, ...]:
+    return Outputs._fields[:1] if bundle.graph == SEGMENT else Outputs._fields
 
 
 @dataclass(frozen=True)
@@ -48,7 +66,7 @@ class Options:
 
 
 class Backend(ABC):
-    """Runs a bundle's graph. A subclass is made as `Subclass(bundle, options)`.
+    """Runs one graph. A subclass is made as `Subclass(part, options)`, for one of `Bundle.parts`.
 
     Its constructor raises `BackendError` if it cannot do exactly what `options` asks for.
     """

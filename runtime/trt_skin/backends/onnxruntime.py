@@ -80,4 +80,4 @@ class OnnxRuntimeBackend(Backend):
 
 
 def _run(session: ort.InferenceSession, frames: Sequence[Frame]) -> Outputs:
-    return Outputs(*session.run(Outputs._fields, {INPUT: np.stack(frames)}))
+    return Outputs(*session.run(None, {INPUT: np.stack(frames)}))

@@ -11,7 +11,15 @@ from importlib.metadata import version
 
 import numpy as np
 
-from trt_skin.backends.base import INPUT, Backend, Frame, Options, Outputs
+from trt_skin.backends.base import (
+    INPUT,
+    Backend,
+    Frame,
+    Options,
+    Outputs,
+    input_shape,
+    output_names,
+)
 from trt_skin.backends.cpu import THREADS_ALONE, core_count
 from trt_skin.bundle import Bundle
 from trt_skin.errors import BackendError, needs_extra
@@ -76,11 +84,8 @@ class OpenVinoBackend(Backend):
             return runner
         with _FIRST_USE:
             if (streams, threads) not in self._runners:
-                runner, size = (
-                    _Runner(self._compiled(streams, threads)),
-                    self._bundle.metadata.frame_size,
-                )
-                runner.run([np.zeros((size, size, 3), np.uint8)])
+                runner = _Runner(self._compiled(streams, threads), output_names(self._bundle))
+                runner.run([np.zeros(input_shape(self._bundle), np.uint8)])
                 self._runners[streams, threads] = runner
             return self._runners[streams, threads]
 
@@ -92,7 +97,7 @@ class OpenVinoBackend(Backend):
             "ENABLE_CPU_PINNING": False,
         }
         facts = [_core().get_property("CPU", "FULL_DEVICE_NAME"), ov.get_version(), settings]
-        facts += [self._bundle.metadata.hashes, self.precision, version("trt-skin")]
+        facts += [self._bundle.digest, self.precision, version("trt-skin")]
         path = cache_folder() / "openvino" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()}"
         with suppress(OSError, RuntimeError):
             blob = path.read_bytes()
@@ -114,19 +119,16 @@ class OpenVinoBackend(Backend):
         )
         # OpenVINO does not read function bodies.
         inlined = onnx.inliner.inline_local_functions(onnx.load_from_string(graph))
-        model, size = (
-            _core().read_model(inlined.SerializeToString()),
-            self._bundle.metadata.frame_size,
-        )
-        model.reshape([1, size, size, 3])
+        model = _core().read_model(inlined.SerializeToString())
+        model.reshape([1, *input_shape(self._bundle)])
         return model
 
 
 class _Runner:
     """A model compiled for one image, with a request for each thread that is running it."""
 
-    def __init__(self, compiled: ov.CompiledModel) -> None:
-        self._compiled = compiled
+    def __init__(self, compiled: ov.CompiledModel, outputs: Sequence[str]) -> None:
+        self._compiled, self._outputs = compiled, outputs
         self._idle: list[tuple[ov.InferRequest, list[np.ndarray]]] = []
 
     def run(self, frames: Sequence[Frame]) -> Outputs:
@@ -134,7 +136,7 @@ class _Runner:
             request, (source, *results) = lease = self._idle.pop()
         except IndexError:
             request = self._compiled.create_infer_request()
-            buffers = [request.get_tensor(name).data for name in (INPUT, *Outputs._fields)]
+            buffers = [request.get_tensor(name).data for name in (INPUT, *self._outputs)]
             request, (source, *results) = lease = request, buffers
         outputs = [np.empty((len(frames), *each.shape[1:]), np.float32) for each in results]
         for row, frame in enumerate(frames):

@@ -10,8 +10,9 @@ from trt_skin.files import write_atomically
 from trt_skin.gpu.backend import GpuBackend
 from trt_skin.gpu.device import Device
 from trt_skin.gpu.engine import Engine, local_state
-from trt_skin.gpu.engine_file import EngineError, EngineFile
+from trt_skin.gpu.engine_file import EngineError, EngineFile, path_for
 from trt_skin.gpu.executor import Executor
+from trt_skin.gpu.layout import row_layouts
 from trt_skin.gpu.verify import verify
 from trt_skin.plugins import load_plugin
 
@@ -25,7 +26,7 @@ class TensorRtBackend(GpuBackend):
         self.engine = engine = _load_engine(bundle, options, device)
         info = engine.file.info
         self.precision, self.fused_farm = info.precision, info.plugin
-        executor = Executor(device, bundle.metadata, engine.bind, info.batch_sizes)
+        executor = Executor(device, row_layouts(bundle), engine.bind, info.batch_sizes)
         engine.save_kernels()
         if not (verified := local_state(engine.file, device, ".verified")).exists():
             verify(executor, bundle, info.precision)
@@ -36,7 +37,7 @@ class TensorRtBackend(GpuBackend):
 
 def _load_engine(bundle: Bundle, options: Options, device: Device) -> Engine:
     if options.engine is not None:
-        file = EngineFile.read(options.engine)
+        file = EngineFile.read(path_for(options.engine, bundle))
         if options.precision not in (None, file.info.precision):
             raise BackendError(
                 f"{file.path} is {file.info.precision}, not {options.precision}: "

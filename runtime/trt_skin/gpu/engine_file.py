@@ -5,6 +5,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
+from trt_skin.bundle import WHOLE, Bundle
 from trt_skin.errors import BackendError
 from trt_skin.files import write_atomically
 
@@ -66,3 +67,16 @@ class EngineFile:
         fields = {**asdict(self.info), "sha256": self.digest}
         write_atomically(self.path, self.plan)
         write_atomically(self.path.with_suffix(".json"), json.dumps(fields, indent=1).encode())
+
+
+def path_for(given: Path, part: Bundle) -> Path:
+    """Two graphs' engines lie side by side, and either's name leads to both."""
+    if part.graph == WHOLE:
+        return given
+    graph, _, rest = given.name.partition("-")
+    if graph not in part.metadata.graphs:
+        raise BackendError(
+            f"{part.folder} runs as two engines, and {given} is neither: give its "
+            "segment-*.engine or classify-*.engine, as `trt-skin build` named them"
+        )
+    return given.with_name(f"{part.graph}-{rest}")

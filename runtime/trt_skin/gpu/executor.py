@@ -8,12 +8,11 @@ from collections.abc import Callable, Sequence
 import numpy as np
 
 from trt_skin.backends.base import INPUT, AnyFrame, Outputs
-from trt_skin.bundle import Metadata
 from trt_skin.errors import BackendError
 from trt_skin.gpu.device import Device, DeviceArray, Stream
 from trt_skin.gpu.frames import GpuFrame
 from trt_skin.gpu.lanes import Lanes
-from trt_skin.gpu.layout import BATCH_SIZES, row_layouts
+from trt_skin.gpu.layout import BATCH_SIZES, Layouts
 
 log = logging.getLogger(__name__)
 
@@ -34,17 +33,18 @@ class _Slot:
     def __init__(
         self,
         device: Device,
-        metadata: Metadata,
+        layouts: Layouts,
         bind: Bind,
         batch_sizes: Sequence[int],
         capture: Capture,
     ) -> None:
         self.stream = Stream(device)
         self.host, self.arrays = {}, {}
-        for name, (shape, dtype) in row_layouts(metadata).items():
+        for name, (shape, dtype) in layouts.items():
             self.host[name] = device.pinned((max(batch_sizes), *shape), dtype)
             self.arrays[name] = device.allocate((max(batch_sizes), *shape), dtype)
         self.stream.zero(self.arrays[INPUT])
+        self.outputs = [name for name in layouts if name != INPUT]
         self.captured = True
         self.replays = {size: self._record(bind, capture, size) for size in sorted(batch_sizes)}
 
@@ -66,10 +66,10 @@ class _Slot:
         self._upload(frames)
         # The rows beyond `count` pad the batch with earlier frames, and are never downloaded.
         next(replay for size, replay in self.replays.items() if size >= count)(self.stream)
-        for name in Outputs._fields:
+        for name in self.outputs:
             self.stream.copy(self.host[name], self.arrays[name].rows(0, count))
         self.stream.wait(spin)
-        return Outputs(*(self.host[name][:count].copy() for name in Outputs._fields))
+        return Outputs(*(self.host[name][:count].copy() for name in self.outputs))
 
     def _upload(self, frames: Sequence[AnyFrame]) -> None:
         staged, target = self.host[INPUT], self.arrays[INPUT]
@@ -94,7 +94,7 @@ class Executor:
     def __init__(
         self,
         device: Device,
-        metadata: Metadata,
+        layouts: Layouts,
         bind: Bind,
         batch_sizes: Sequence[int] = BATCH_SIZES,
         capture: Capture = Stream.capture,
@@ -102,7 +102,7 @@ class Executor:
         self._device = device
         self.batch_sizes = tuple(sorted(batch_sizes))
         with device.current():
-            slots = [_Slot(device, metadata, bind, batch_sizes, capture) for _ in range(SLOTS)]
+            slots = [_Slot(device, layouts, bind, batch_sizes, capture) for _ in range(SLOTS)]
         self.captured = all(slot.captured for slot in slots)  # whether every size has its graph
         self._slots = Lanes(device, slots)
 

@@ -2,19 +2,23 @@
 
 import numpy as np
 
-from trt_skin.backends.base import INPUT
-from trt_skin.bundle import Metadata
+from trt_skin.backends.base import INPUT, input_shape, output_names
+from trt_skin.bundle import Bundle
 
 BATCH_SIZES = (1, 8, 32)  # a batch is padded to the next of these
 
+Layouts = dict[str, tuple[tuple[int, ...], type]]
 
-def row_layouts(metadata: Metadata) -> dict[str, tuple[tuple[int, ...], type]]:
-    """The shape and type of one frame's row, in the input and in each output."""
-    return {
-        INPUT: ((metadata.frame_size, metadata.frame_size, 3), np.uint8),
-        "mask_logits": ((metadata.mask_size, metadata.mask_size), np.float32),
-        "probabilities": ((len(metadata.classes),), np.float32),
-        "box": ((4,), np.float32),
-        "familiarity": ((), np.float32),
-        "features": ((metadata.feature_size,), np.float32),
+
+def row_layouts(bundle: Bundle) -> Layouts:
+    """The shape and type of one frame's row, in a graph's input and then in each output."""
+    metadata = bundle.metadata
+    shapes = {
+        "mask_logits": (metadata.mask_size, metadata.mask_size),
+        "probabilities": (len(metadata.classes),),
+        "box": (4,),
+        "familiarity": (),
+        "features": (metadata.feature_size,),
     }
+    outputs: Layouts = {name: (shapes[name], np.float32) for name in output_names(bundle)}
+    return {INPUT: (input_shape(bundle), np.uint8), **outputs}

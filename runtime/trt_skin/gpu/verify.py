@@ -3,13 +3,12 @@
 An engine can build without complaint and still return, say, a near-constant mask.
 """
 
-from contextlib import closing
 from dataclasses import dataclass
 
 import numpy as np
 
-from trt_skin.backends import open_backend
-from trt_skin.backends.base import Outputs
+from trt_skin.backends.base import Options, Outputs, input_shape
+from trt_skin.backends.onnxruntime import OnnxRuntimeBackend
 from trt_skin.bundle import Bundle
 from trt_skin.errors import BackendError
 from trt_skin.gpu.executor import Executor
@@ -29,6 +28,8 @@ class Gap:
     @classmethod
     def between(cls, found: Outputs, expected: Outputs) -> "Gap":
         def relative(ours: np.ndarray, theirs: np.ndarray) -> float:
+            if not len(theirs):  # this graph has no such output
+                return 0.0
             ours, theirs = ours.reshape(len(ours), -1), theirs.reshape(len(theirs), -1)
             scale = np.maximum(np.linalg.norm(theirs, axis=1), 1e-6)
             return float((np.linalg.norm(ours - theirs, axis=1) / scale).max())
@@ -36,7 +37,7 @@ class Gap:
         return cls(
             relative(found.mask_logits, expected.mask_logits),
             relative(found.features, expected.features),
-            float(np.abs(found.probabilities - expected.probabilities).max()),
+            float(np.abs(found.probabilities - expected.probabilities).max(initial=0)),
         )
 
 
@@ -50,16 +51,16 @@ LIMITS = {
 
 def verify(executor: Executor, bundle: Bundle, precision: str) -> None:
     """Run every row of every batch size, since TensorRT picks its kernels for each size."""
-    size = bundle.metadata.frame_size
-    frames = [draw(seed, size, size)[0] for seed in range(_PICTURES)]
+    size, _, channels = input_shape(bundle)
+    drawn = (draw(seed, size, size) for seed in range(_PICTURES))
+    frames = [np.dstack([image, mask * np.uint8(255)])[..., :channels] for image, mask in drawn]
     like = "int8" if precision == "int8" else "fp32"
-    with closing(open_backend(bundle, "onnxruntime", ["cpu"], like)) as reference:
-        expected = reference.run(frames)
+    expected = OnnxRuntimeBackend(bundle, Options(precision=like)).run(frames)
     limit = LIMITS[precision]
     for batch in executor.batch_sizes:
         rows = np.arange(batch) % _PICTURES
         found = executor.run([frames[row] for row in rows])
-        gap = Gap.between(found, Outputs(*(each[rows] for each in expected)))
+        gap = Gap.between(found, Outputs(*(each[rows] for each in expected if len(each))))
         if not all(value <= vars(limit)[name] for name, value in vars(gap).items()):  # or NaN
             fix = "use the onnxruntime or torch back end" if precision == "fp32" else "use fp32"
             raise BackendError(

@@ -33,6 +33,14 @@ def test_the_shipped_model_builds_for_three_generations_with_no_torch(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
 
 
+def test_a_bundle_of_two_graphs_builds_two_engines(khan_bundle, tmp_path):
+    trt_skin("build", "--model", khan_bundle.folder, "--arch=sm86", "-o", tmp_path)
+    for part in khan_bundle.parts():
+        assert (
+            EngineFile.read(tmp_path / f"{part.graph}-fp16-sm86.engine").info.bundle == part.digest
+        )
+
+
 @pytest.mark.parametrize(
     ("precision", "architecture"), [("fp16", "sm75"), ("fp32", "sm89"), ("int8", "sm86")]
 )

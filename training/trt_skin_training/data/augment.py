@@ -23,6 +23,11 @@ def random_view(rng: Generator, box: NDArray, zoom: float, frame: int, size: int
     return np.column_stack([linear, centre - linear @ np.full(2, (size - 1) / 2)])
 
 
+def rotation(rng: Generator, size: int) -> NDArray:
+    """The view of a whole frame, turned about its centre."""
+    return cv2.getRotationMatrix2D(((size - 1) / 2,) * 2, rng.uniform(0, 360), 1)
+
+
 def warp(image: NDArray, view: NDArray, size: int) -> NDArray:
     flags = cv2.INTER_LINEAR | cv2.WARP_INVERSE_MAP
     return cv2.warpAffine(image, view, (size, size), flags=flags, borderMode=cv2.BORDER_REFLECT)
@@ -59,6 +64,10 @@ def erase(rng: Generator, image: NDArray) -> NDArray:
     top, left = rng.integers(len(image) - height), rng.integers(len(image) - width)
     image[top : top + height, left : left + width] = cv2.mean(image)[:3]
     return image
+
+
+def noisy(rng: Generator, image: NDArray) -> NDArray:
+    return rng.normal(image, rng.uniform(0, 8)).round().clip(0, 255).astype(np.uint8)
 
 
 def blank(rng: Generator, size: int) -> NDArray:

@@ -3,6 +3,7 @@
 import tempfile
 from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from pathlib import Path
 
 import cv2
@@ -13,6 +14,8 @@ from tqdm import tqdm
 
 from trt_skin.decode import Decoded, read_frame
 from trt_skin.errors import ImageError
+from trt_skin.host.lcchiv import enhance
+from trt_skin_training.data.flips import flipped
 from trt_skin_training.data.samples import Sample
 
 _FEW_LEVELS = 4
@@ -45,16 +48,17 @@ def read_mask(path: Path) -> NDArray[np.bool_]:
 
 def frame_of(sample: Sample, size: int) -> Decoded:
     try:
-        return read_frame(sample.image, size)
+        decoded = read_frame(sample.image, size)
     except ImageError as error:
         raise ImageError(f"{sample.image}: {error}") from error
+    return replace(decoded, frame=flipped(decoded.frame, sample.view))
 
 
 class Frames:
     """`images`, [N, size, size, 3], and `masks`, [N, size, size] in 0 to 255 (0 where absent)."""
 
-    def __init__(self, samples: Sequence[Sample], size: int) -> None:
-        self.samples = list(samples)
+    def __init__(self, samples: Sequence[Sample], size: int, lcchiv: bool = False) -> None:
+        self.samples, self._lcchiv = list(samples), lcchiv
         with tempfile.TemporaryFile() as images, tempfile.TemporaryFile() as masks:
             self.images = np.memmap(images, np.uint8, "w+", shape=(len(samples), size, size, 3))
             self.masks = np.memmap(masks, np.uint8, "w+", shape=(len(samples), size, size))
@@ -69,11 +73,11 @@ class Frames:
     def _load(self, index: int) -> None:
         sample, size = self.samples[index], self.images.shape[1]
         decoded = frame_of(sample, size)
-        self.images[index] = decoded.frame
+        self.images[index] = enhance(decoded.frame) if self._lcchiv else decoded.frame
         if sample.mask:
             mask = read_mask(sample.mask)
             check_shape(sample, mask, decoded.width, decoded.height)
-            grey = mask.astype(np.uint8) * 255
+            grey = flipped(mask, sample.view).astype(np.uint8) * 255
             self.masks[index] = cv2.resize(grey, (size, size), interpolation=cv2.INTER_AREA)
 
 

@@ -15,6 +15,7 @@ class Sample:
     split: str = ""
     dataset: str = ""
     columns: dict[str, str] = field(default_factory=dict)  # everything that its table says
+    view: int = 0  # which of `flips.flipped`'s views of the image this is
 
     @property
     def isic_number(self) -> int | None:

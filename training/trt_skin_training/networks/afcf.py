@@ -36,7 +36,7 @@ class TimmEncoder(nn.Module):
 
     def __init__(self, name: str, config: SegmenterConfig, download: bool) -> None:
         super().__init__()
-        self.normalize, network = pretrained.create(name, download, features_only=True)
+        self.normalize, network = pretrained.create(name, download, config.size, features_only=True)
         strides = network.feature_info.reduction()
         if not set(config.strides) <= set(strides):
             raise TrtSkinError(f"{name} has maps at strides {strides}, not at {config.strides}")

@@ -1,5 +1,8 @@
-"""The classifier's feature extractor."""
+"""The classifier's feature extractors."""
 
+from dataclasses import replace
+
+import torch
 from torch import Tensor, nn
 
 from trt_skin_training.configs import ClassifierConfig
@@ -7,17 +10,41 @@ from trt_skin_training.networks import pretrained
 
 
 class Backbone(nn.Module):
-    """RGB crops in 0 to 255, [B, 3, crop, crop] → pooled features, [B, feature_size]."""
+    """RGB crops in 0 to 255, [B, 3, crop, crop] → pooled features, [B, sum(sizes)]."""
 
-    def __init__(self, config: ClassifierConfig, download: bool = False) -> None:
+    config: ClassifierConfig
+    sizes: list[int]  # how many features each timm network gives
+
+
+class OneNetwork(Backbone):
+    def __init__(self, config: ClassifierConfig, download: bool) -> None:
         super().__init__()
-        self.config = config
-        self.normalize, network = pretrained.create(config.backbone, download, num_classes=0)
-        self.feature_size: int = network.num_features
-        if network.head_hidden_size != network.num_features:
+        self.normalize, network = pretrained.create(
+            config.backbone, download, config.crop_size, num_classes=0
+        )
+        self.config, self.sizes = config, [network.num_features]
+        if hasattr(network, "conv_head") and network.head_hidden_size != network.num_features:
             # MobileNets have a layer after the pooling, which is a third of their weights.
             network.conv_head = network.norm_head = nn.Identity()
         self.network = network
 
     def forward(self, x: Tensor) -> Tensor:
-        return self.network.forward_features(self.normalize(x)).mean((2, 3))
+        maps = self.network.forward_features(self.normalize(x))
+        if maps.ndim == 3:  # a transformer's tokens
+            return maps.mean(1)
+        return maps.mean((2, 3) if maps.shape[1] == self.sizes[0] else (1, 2))
+
+
+class SeveralNetworks(Backbone):
+    def __init__(self, config: ClassifierConfig, download: bool) -> None:
+        super().__init__()
+        parts = [OneNetwork(replace(config, backbone=name), download) for name in config.backbones]
+        self.config, self.sizes = config, [part.sizes[0] for part in parts]
+        self.parts = nn.ModuleList(parts)
+
+    def forward(self, x: Tensor) -> Tensor:
+        return torch.cat([part(x) for part in self.parts], dim=1)
+
+
+def make_backbone(config: ClassifierConfig, download: bool = False) -> Backbone:
+    return (OneNetwork if len(config.backbones) == 1 else SeveralNetworks)(config, download)

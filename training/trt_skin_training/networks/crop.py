@@ -2,6 +2,7 @@
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 SPREADS = 2.8  # half the box's side, in standard deviations; a disc's radius is 2
 LEAST_HALF_SIDE = 0.3  # of the frame, so that small lesions are not blown up
@@ -41,6 +42,14 @@ class Box(nn.Module):
         half = 0.5 + found * (half - 0.5)
         centre = torch.minimum(torch.maximum(centre, half), 1 - half)
         return torch.cat([centre - half, centre + half], dim=1)
+
+
+class BlackOut(nn.Module):
+    """Fades images, [B, 3, frame, frame], to black outside their masks."""
+
+    def forward(self, images: Tensor, logits: Tensor) -> Tensor:
+        logits = F.interpolate(logits[:, None], images.shape[2:], mode="bilinear")
+        return images * torch.sigmoid(logits).to(images.dtype)
 
 
 class Sampling(nn.Module):

@@ -29,13 +29,15 @@ class Normalize(nn.Module):
         return (x.to(self.mean.dtype) - self.mean) / self.std
 
 
-def create(name: str, pretrained: bool, **options: Any) -> tuple[Normalize, Any]:
-    """A timm network and its input scaling."""
+def create(name: str, pretrained: bool, size: int, **options: Any) -> tuple[Normalize, Any]:
+    """A timm network for inputs whose side is `size`, and its input scaling."""
     if not timm.is_model(name):
         raise TrtSkinError(f"timm has no network '{name}': see timm.list_models(pretrained=True)")
     # timm warns of the classifier's weights, which are left out on purpose.
     logging.getLogger("timm.models._builder").setLevel(logging.ERROR)
     try:
+        if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
+            options["img_size"] = size
         network: Any = timm.create_model(name, pretrained=pretrained, **options)
     except (OSError, RuntimeError) as error:
         raise TrtSkinError(

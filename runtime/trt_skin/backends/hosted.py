@@ -1,0 +1,40 @@
+"""A back end for each of a bundle's graphs, with its host steps around them."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from trt_skin.backends.base import AnyFrame, Backend, DeviceFrame, Frame, Outputs
+from trt_skin.backends.cpu import core_count
+from trt_skin.host import HostSteps
+
+
+class HostedBackend(Backend):
+    def __init__(self, steps: HostSteps, graphs: Sequence[Backend]) -> None:
+        self._steps, self._graphs = steps, list(graphs)
+        self._first, self._last = graphs[0], graphs[-1]
+        self.name, self.device = self._last.name, self._last.device
+        self.precision, self.fused_farm = self._last.precision, self._first.fused_farm
+        self.batch_size = self._last.batch_size
+        self.lanes = max(self._last.lanes, core_count())  # the steps take a core each
+
+    def run(self, frames: Sequence[AnyFrame]) -> Outputs:
+        fed = self._steps(_on_host(frames), lambda seen: self._first.run(seen).mask_logits)
+        return self._last.run(fed)
+
+    def run_alone(self, frames: Sequence[AnyFrame]) -> Outputs:
+        fed = self._steps(_on_host(frames), lambda seen: self._first.run_alone(seen).mask_logits)
+        return self._last.run_alone(fed)
+
+    def frame_from_device(self, array: Any) -> tuple[Any, int, int]:
+        return self._first.frame_from_device(array)
+
+    def decode_jpeg(self, data: bytes) -> tuple[Any, int, int] | None:
+        return self._first.decode_jpeg(data)
+
+    def close(self) -> None:
+        for graph in self._graphs:
+            graph.close()
+
+
+def _on_host(frames: Sequence[AnyFrame]) -> list[Frame]:
+    return [frame.to_host() if isinstance(frame, DeviceFrame) else frame for frame in frames]

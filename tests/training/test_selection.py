@@ -1,0 +1,97 @@
+"""Balancing by flips, MFO, IMFO and MMCA."""
+
+from collections import Counter
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from scipy.stats import hypergeom
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.svm import SVC
+
+from tests.tiny import short_search
+from trt_skin_training.data.flips import balance_by_flips, flipped
+from trt_skin_training.data.samples import Sample
+from trt_skin_training.features import Features
+from trt_skin_training.selection import Selection
+from trt_skin_training.selection.mmca import mmca
+from trt_skin_training.selection.moths import Fitness, moth_flame, switched_on
+
+PLANTED = np.arange(0, 120, 8)
+
+
+def planted(count=400):
+    """Three classes that differ a little in each planted feature, and in no other."""
+    rng = np.random.default_rng(0)
+    labels, values = np.arange(count) % 3, rng.normal(size=(count, 120))
+    values[:, PLANTED] += 0.9 * (labels[:, None] == np.arange(len(PLANTED)) % 3)
+    return Features(torch.from_numpy(values).float(), torch.from_numpy(labels), np.arange(count))
+
+
+def test_flips_fill_each_class_up_to_the_largest_with_six_different_views():
+    labels = ["a"] * 20 + ["b"] * 8 + ["c"] * 2 + [None]
+    samples = [Sample(Path(f"{i}"), label=label, group=f"{i}") for i, label in enumerate(labels)]
+    balanced = balance_by_flips(samples)
+    assert Counter(s.label for s in balanced) == {"a": 20, "b": 20, "c": 12, None: 1}
+    assert len({(s.image, s.view) for s in balanced}) == len(balanced)
+    assert all(s.group == s.image.name for s in balanced)
+    assert len({flipped(np.arange(9).reshape(3, 3), view).tobytes() for view in range(6)}) == 6
+
+
+def test_a_trial_keeps_each_group_on_one_side_and_fits_on_every_class():
+    labels = torch.tensor([0] * 150 + [1] * 48 + [2] * 2)
+    fit, score = Features(torch.zeros(200, 1), labels, np.arange(200) // 2).trial(10, 500)
+    assert (len(fit), fit.labels.unique().tolist()) == (10, [0, 1, 2])
+    assert len(score) > 80 and not set(fit.groups) & set(score.groups)
+
+
+def test_the_fitness_is_scikit_learns_cubic_one_against_all_svm():
+    train, chosen = planted(), np.arange(120) % 2 == 0
+    fit, score = train.trial(700, 1400)
+    x, new = (
+        ((f.values - train.values.mean(0)) / train.values.std(0))[:, chosen] for f in (fit, score)
+    )
+    svm = OneVsRestClassifier(SVC(kernel="poly", degree=3, gamma="auto", coef0=1))
+    error = 1 - svm.fit(x, fit.labels).score(new, score.labels)
+    assert Fitness(train)(chosen) == pytest.approx(0.99 * error + 0.01 * 0.5, abs=0.006)
+
+
+def test_the_entropy_gate_is_strict_while_a_moth_is_undecided():
+    undecided, decided = [0.9, 0.3, -0.4, -0.8], [4.0, 0.3, -4.0, -4.0]
+    moths = np.array([undecided, decided])
+    assert switched_on(moths, improved=False).sum(1).tolist() == [2, 2]
+    assert switched_on(moths, improved=True).sum(1).tolist() == [1, 2]
+    assert switched_on(np.full((1, 4), -4.0), improved=False).sum() == 1
+
+
+@pytest.mark.parametrize("improved", [False, True], ids=["MFO", "IMFO"])
+def test_the_search_finds_more_planted_features_than_chance_does(improved):
+    with short_search(25):
+        chosen = moth_flame(planted(), improved).numpy()
+    found = np.isin(chosen, PLANTED).sum()
+    assert hypergeom.sf(found - 1, 120, len(PLANTED), len(chosen)) < 0.01
+
+
+def test_the_search_gives_the_same_features_on_any_number_of_cores(monkeypatch):
+    found = []
+    for threads in "13":
+        monkeypatch.setenv("TRT_SKIN_THREADS", threads)
+        with short_search(3):
+            found.append(moth_flame(planted(90), improved=True).tolist())
+    assert found[0] == found[1]
+
+
+def test_mmca_keeps_the_best_correlated_pairs():
+    a, b, c, noise = torch.randn(4, 500, generator=torch.Generator().manual_seed(0))
+    longer = [a, b, a + 0.3 * noise, -a - b - c]
+    shorter = [c, 5 * b + noise, a - 0.2 * noise + 9]
+    values, first, second = torch.stack(longer + shorter, 1), torch.arange(4), torch.arange(4, 7)
+    assert mmca(values, first, second).tolist() == [0, 1, 2, 5, 6]
+    assert mmca(values, second, first).tolist() == [0, 1, 2, 5, 6]
+
+
+def test_each_backbone_is_selected_from_apart_and_then_fused():
+    joined = Selection([40, 80], "fisher", 5, "concatenate")(planted())
+    assert (joined < 40).sum() == (joined >= 40).sum() == 5 and np.isin(joined, PLANTED).all()
+    assert set(Selection([40, 80], "fisher", 5)(planted()).tolist()) < set(joined.tolist())

@@ -1,0 +1,61 @@
+"""Images as rows of features, which selection and the head are fitted on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from trt_skin.errors import TrtSkinError
+from trt_skin_training.data.samples import Sample
+
+
+@dataclass(frozen=True)
+class Features:
+    values: Tensor  # [N, F]
+    labels: Tensor  # [N]: a class's index, or -1 for an image that only shows what is familiar
+    groups: NDArray  # [N]: the same for images of one lesion
+
+    @classmethod
+    def of(cls, values: NDArray, samples: Sequence[Sample], classes: list[str]) -> "Features":
+        labels = [classes.index(sample.label) if sample.label else -1 for sample in samples]
+        groups = np.array([sample.group for sample in samples])
+        return cls(torch.from_numpy(values).float(), torch.tensor(labels), groups)
+
+    def __len__(self) -> int:
+        return len(self.labels)
+
+    def __getitem__(self, rows: Tensor | NDArray) -> "Features":
+        return Features(self.values[rows], self.labels[rows], self.groups[np.asarray(rows)])
+
+    def __add__(self, other: "Features") -> "Features":
+        return Features(
+            torch.cat([self.values, other.values]),
+            torch.cat([self.labels, other.labels]),
+            np.concatenate([self.groups, other.groups]),
+        )
+
+    def labelled(self) -> "Features":
+        return self[self.labels >= 0]
+
+    def columns(self, chosen: Tensor) -> "Features":
+        return replace(self, values=self.values[:, chosen])
+
+    def trial(self, fitted: int, scored: int) -> "tuple[Features, Features]":
+        """Two random samples of at most these sizes, to fit on and to score, with no group in both.
+
+        The first holds each class.
+        """
+        rng, labels = np.random.default_rng(0), self.labels.numpy()
+        names, member = np.unique(self.groups, return_inverse=True)
+        to_fit = rng.permutation(len(names)) < len(names) / 2
+        order = rng.permutation(len(self))
+        firsts = order[np.unique(labels[order], return_index=True)[1]]
+        to_fit[member[firsts]] = True
+        order = np.concatenate([firsts, order[~np.isin(order, firsts)]])
+        fit, score = order[to_fit[member[order]]], order[~to_fit[member[order]]]
+        if not len(score):
+            raise TrtSkinError("too few lesions to hold some out: add labelled images")
+        return self[fit[: max(fitted, len(firsts))]], self[score[:scored]]

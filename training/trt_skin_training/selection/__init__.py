@@ -1,0 +1,35 @@
+"""Choosing the features that the KELM sees. Every method ends in a list of indices."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import reduce
+
+import torch
+from torch import Tensor
+
+from trt_skin_training.features import Features
+from trt_skin_training.selection.fisher import fisher
+from trt_skin_training.selection.mmca import mmca
+from trt_skin_training.selection.moths import moth_flame
+
+
+@dataclass(frozen=True)
+class Selection:
+    """Selects among each backbone's features, and then fuses what is left."""
+
+    sizes: Sequence[int]  # how many features each backbone gives
+    method: str  # one of `configs.SELECTIONS`
+    most: int  # how many of each backbone's features `fisher` keeps
+    fusion: str = "mmca"
+
+    def __call__(self, train: Features) -> Tensor:
+        parts = torch.arange(sum(self.sizes)).split(list(self.sizes))
+        chosen = [part[self._among(train.columns(part))] for part in parts]
+        if self.fusion == "concatenate":
+            return torch.cat(chosen)
+        return reduce(lambda first, second: mmca(train.values, first, second), chosen)
+
+    def _among(self, train: Features) -> Tensor:
+        if self.method == "fisher":
+            return fisher(train, self.most)
+        return moth_flame(train, improved=self.method == "imfo")
