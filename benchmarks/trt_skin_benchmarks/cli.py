@@ -65,6 +65,8 @@ def bench(
     flags += [f"--device={device}" for device in options["device"]]
     flags += ["--device-decode"] * options["device_decode"]
     with tempfile.TemporaryDirectory() as scratch, trt_skin.load(**options) as model:
+        if rivals and model.bundle.metadata.host_steps:
+            raise TrtSkinError("the rivals have no host-side steps: leave --rivals out")
         click.echo(f"Using {model.backend}", err=True)
         files = workloads.workloads(sources, Path(scratch))
         report = suite.Suite(model, flags, seconds, rounds).run(files, rivals, growth)

@@ -59,7 +59,7 @@ def engine_layers(job: Job, batch: int) -> dict[str, float]:
 
     with closing(Device(0)) as device, device.current():
         engine = Engine(cached_engine(job.bundle, "fp16", device.gpu), job.bundle, device)
-        layouts, stream = row_layouts(job.bundle.metadata), Stream(device)
+        layouts, stream = row_layouts(job.bundle), Stream(device)
         arrays = {
             name: device.allocate((batch, *row), kind) for name, (row, kind) in layouts.items()
         }

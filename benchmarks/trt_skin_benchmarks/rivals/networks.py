@@ -13,7 +13,7 @@ from torch.nn import functional as F
 
 from trt_skin.bundle import Bundle
 from trt_skin.files import atomic_path, cache_folder
-from trt_skin_training.configs import SEGMENTER_PRESETS
+from trt_skin_training.configs import SegmenterConfig
 from trt_skin_training.networks.afcf import AFCFNet
 from trt_skin_training.pipeline import load_pipeline
 
@@ -58,7 +58,7 @@ def usual_stack() -> nn.Module:
 
 
 def papers_stack() -> nn.Module:
-    return Stack(AFCFNet(SEGMENTER_PRESETS["paper"]), ["resnet101", "densenet201"]).eval()
+    return Stack(AFCFNet(SegmenterConfig()), ["resnet101", "densenet201"]).eval()
 
 
 def exported(name: str, make: Callable[[], nn.Module], size: int) -> Path:

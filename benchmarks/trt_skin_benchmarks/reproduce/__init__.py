@@ -1,0 +1,1 @@
+"""`trt-skin reproduce`: the two papers' tables, measured again."""

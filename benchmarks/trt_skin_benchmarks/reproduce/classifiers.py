@@ -1,0 +1,102 @@
+"""The KELM in the paper's closed form, and the classifiers that it is compared with."""
+
+import warnings
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression, RidgeClassifier
+from sklearn.multiclass import OneVsRestClassifier
+from sklearn.naive_bayes import GaussianNB
+from sklearn.neighbors import KNeighborsClassifier
+from sklearn.svm import SVC
+from torch import Tensor
+from torch.nn import functional as F
+
+from trt_skin_training.features import Features
+from trt_skin_training.kelm import exact_beta
+from trt_skin_training.networks.head import direction, rbf
+
+Labels = NDArray[np.int64]
+
+GAMMA = 1.0  # on rows of unit length, which is scikit-learn's default width
+NEIGHBOURS, HIDDEN = 10, 2000
+TRIAL = 3000  # images on each side, when a setting is chosen
+
+
+class Problem:
+    """Training and new rows, each feature standardised and each row then of unit length."""
+
+    def __init__(self, train: Features, new: Features) -> None:
+        centre, spread = train.values.mean(0), train.values.std(0)
+        spread = spread + 1e-3 * spread.mean()
+        self.x, self.new = (direction((each.values - centre) / spread) for each in (train, new))
+        self.labels = train.labels
+
+    @cached_property
+    def kernels(self) -> tuple[Tensor, Tensor]:
+        return rbf(self.x, self.x, GAMMA), rbf(self.new, self.x, GAMMA)
+
+
+def naive_bayes(p: Problem, _: float) -> Labels:
+    return GaussianNB().fit(p.x, p.labels).predict(p.new)
+
+
+def elm(p: Problem, c: float) -> Labels:
+    """A random hidden layer that is never trained, under ridge regression."""
+    random = torch.Generator().manual_seed(0)
+    weights, bias = torch.randn(p.x.shape[1] + 1, HIDDEN, generator=random).tensor_split([-1])
+    x, new = (torch.sigmoid(rows @ weights + bias).numpy() for rows in (p.x, p.new))
+    return RidgeClassifier(1 / c).fit(x, p.labels.numpy()).predict(new)
+
+
+def kelm(p: Problem, c: float) -> Labels:
+    omega, kernel = p.kernels
+    return (kernel @ exact_beta(omega, F.one_hot(p.labels), c)).argmax(1).numpy()
+
+
+def svm(p: Problem, c: float) -> Labels:
+    omega, kernel = (each.double().numpy() for each in p.kernels)
+    return OneVsRestClassifier(SVC(C=c, kernel="precomputed")).fit(omega, p.labels).predict(kernel)
+
+
+def knn(p: Problem, _: float) -> Labels:
+    return KNeighborsClassifier(min(NEIGHBOURS, len(p.x))).fit(p.x, p.labels).predict(p.new)
+
+
+def softmax(p: Problem, c: float) -> Labels:
+    with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+        return LogisticRegression(C=c).fit(p.x.numpy(), p.labels.numpy()).predict(p.new.numpy())
+
+
+@dataclass(frozen=True)
+class Classifier:
+    predict: Callable[[Problem, float], Labels]
+    settings: Sequence[float] = (0,)  # the values of C to choose from
+
+
+CLASSIFIERS = {
+    "Naive Bayes": Classifier(naive_bayes),
+    "ELM": Classifier(elm, (0.003, 0.03, 0.3)),
+    "KELM": Classifier(kelm, (1, 10, 100)),
+    "MSVM": Classifier(svm, (1, 10)),
+    "Fine KNN": Classifier(knn),
+    "Softmax": Classifier(softmax, (1, 10, 100)),
+}
+
+
+def predictions(train: Features, new: Features, names: Sequence[str]) -> Labels:
+    """Each classifier's labels for `new`. Its setting is chosen on lesions within `train`."""
+    fit, score = train.trial(TRIAL, TRIAL)
+    trial, problem, found = Problem(fit, score), Problem(train, new), []
+    for classifier in (CLASSIFIERS[name] for name in names):
+        right = [
+            np.sum(classifier.predict(trial, c) == score.labels.numpy())
+            for c in classifier.settings
+        ]
+        found.append(classifier.predict(problem, classifier.settings[right.index(max(right))]))
+    return np.array(found)

@@ -1,0 +1,148 @@
+"""Khan et al.'s tables on a split by lesion, and what their own protocol adds to them."""
+
+from collections.abc import Iterator, Sequence
+from functools import partial, reduce
+from pathlib import Path
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+
+from trt_skin.backends.base import Floats, Frame
+from trt_skin_benchmarks.reproduce.classifiers import CLASSIFIERS, predictions
+from trt_skin_benchmarks.reproduce.scores import mask_counts, percent, with_interval
+from trt_skin_benchmarks.reproduce.stages import Saliency, Stages
+from trt_skin_benchmarks.reproduce.study import fingerprint, log
+from trt_skin_benchmarks.tables import Table
+from trt_skin_training.data.dataset import load_for_training, select
+from trt_skin_training.evaluation.overlap import overlap
+from trt_skin_training.features import Features
+from trt_skin_training.selection.mmca import mmca
+from trt_skin_training.selection.moths import moth_flame
+
+
+def segmentation(stages: Stages, others: Sequence[Path]) -> Table:
+    """The paper's tables 1 and 2, beside an untrained network and an empty mask."""
+    study, rows = stages.study, []
+    variants = {
+        "with LCcHIV": stages.saliency(),
+        "without": stages.saliency(lcchiv=False),
+        "without, untrained": stages.saliency(lcchiv=False, trained=False),
+    }
+    datasets = load_for_training([stages.data, *others])
+    for dataset in datasets[0 if any(s.mask for s in datasets[0].samples) else 1 :]:
+        samples = select([dataset], study.split, "mask")
+        groups, counts = [sample.group for sample in samples], {}
+        for name, saliency in variants.items():
+            size, key = saliency.network.config.frame_size, [saliency.key, fingerprint(dataset)]
+            compute = partial(mask_counts, samples, size, partial(_logits, saliency))
+            counts[name] = study.array("masks", [*key, study.split], compute)
+        tp, fp, fn, tn = counts["without"].T
+        counts["an empty mask"] = np.stack([0 * tp, 0 * fp, tp + fn, fp + tn], 1)
+        plain = overlap(counts["without"])["iou"]
+        for name, figures in zip(counts, map(overlap, counts.values()), strict=True):
+            cells = [percent(figures[figure].mean()) for figure in ("accuracy", "iou", "dice")]
+            gain = with_interval(figures["iou"] - plain, groups, "+") if name != "without" else ""
+            rows.append([f"{dataset.name} ({len(samples)}), {name}", *cells, gain])
+    header = ["Pixel accuracy", "IoU", "Dice", "IoU minus without's"]
+    return Table([f"Saliency masks on {study.split}, %", *header], rows)
+
+
+def _logits(saliency: Saliency, frame: Frame) -> Floats:
+    return saliency.with_mask(frame)[..., 3] - np.float32(127.5)
+
+
+class Experiment:
+    """Selection and classification for one way of dividing the features."""
+
+    def __init__(self, stages: Stages, name: str, train: Features, new: Features) -> None:
+        self._study, self._key, self.train, self.new = stages.study, [stages.key, name], train, new
+        parts = torch.arange(sum(stages.sizes)).split(stages.sizes)
+        self.parts = list(zip(stages.config.backbones, parts, strict=True))
+
+    def selected(self, part: Tensor, improved: bool) -> Tensor:
+        def search() -> NDArray:
+            log.info("%s on %d features", "IMFO" if improved else "MFO", len(part))
+            return part[moth_flame(self.train.columns(part), improved)].numpy()
+
+        key = [self._key, part.tolist(), improved]
+        return torch.from_numpy(self._study.array("selection", key, search))
+
+    def fused(self, chosen: Sequence[Tensor]) -> Tensor:
+        return reduce(partial(mmca, self.train.values), chosen)
+
+    def right(self, columns: Tensor, classifiers: Sequence[str]) -> NDArray[np.bool_]:
+        """Whether each classifier is right about each new image."""
+
+        def classify() -> NDArray:
+            log.info("Classifying with %d features", len(columns))
+            return predictions(self.train.columns(columns), self.new.columns(columns), classifiers)
+
+        key = [self._key, columns.tolist(), list(classifiers), self.new.groups.tolist()]
+        return self._study.array("labels", key, classify) == self.new.labels.numpy()
+
+    def balanced(self, right: NDArray[np.bool_]) -> float:
+        labels = self.new.labels.numpy()
+        return float(np.mean([right[labels == label].mean() for label in np.unique(labels)]))
+
+
+def classification(stages: Stages) -> Iterator[Table]:
+    """The paper's tables 4 and 6 to 9, with a random choice as each selection's control."""
+    (_, train), (_, new) = stages.features("train"), stages.features(stages.study.split)
+    experiment, rng = Experiment(stages, "train", train, new), np.random.default_rng(0)
+
+    def at_random(part: Tensor, like: Tensor) -> Tensor:
+        return part[np.sort(rng.choice(len(part), len(like), replace=False))]
+
+    sets: dict[str, Tensor] = {}
+    kept, pairs = [], []
+    for name, part in experiment.parts:
+        kept.append(experiment.selected(part, improved=True))
+        sets |= {name: part, f"{name}, MFO": experiment.selected(part, improved=False)}
+        sets |= {f"{name}, IMFO": kept[-1], f"{name}, random": at_random(part, kept[-1])}
+        pairs += [(f"{name}, IMFO", other) for other in (name, f"{name}, MFO", f"{name}, random")]
+    if len(kept) > 1:
+        everything, fused = torch.arange(sum(stages.sizes)), experiment.fused(kept)
+        sets |= {"Joined": everything, "Joined, IMFO": torch.cat(kept)}
+        sets |= {"Fused: IMFO and MMCA": fused, "Joined, random": at_random(everything, fused)}
+        others = ("Joined", "Joined, IMFO", "Joined, random", experiment.parts[0][0])
+        pairs += [("Fused: IMFO and MMCA", other) for other in others]
+
+    names = list(CLASSIFIERS)
+    right = {name: experiment.right(columns, names) for name, columns in sets.items()}
+    rows = [
+        [name, str(len(sets[name]))]
+        + [f"{percent(each.mean())} / {percent(experiment.balanced(each))}" for each in found]
+        for name, found in right.items()
+    ]
+    title = f"Accuracy / balanced accuracy on {stages.study.split} ({len(new)}), %"
+    yield Table([title, "Features", *names], rows)
+    kelm = {name: found[names.index("KELM")].astype(float) for name, found in right.items()}
+    rows = [[a, b, with_interval(kelm[a] - kelm[b], new.groups, "+")] for a, b in pairs]
+    yield Table(["KELM with", "minus KELM with", "Accuracy, points"], rows)
+
+
+def leakage(stages: Stages) -> Table:
+    """The whole method on three halvings of the balanced `train`, which differ in what leaks."""
+    samples, pool = stages.features("train")
+    images = np.array([str(sample.image) for sample in samples])
+    units = {
+        "At random, as in the paper": np.arange(len(pool)),
+        "By image": np.array([f"{s.group} {s.image.name}" for s in samples]),
+        "By lesion": pool.groups,
+    }
+    rows = []
+    for name, unit in units.items():
+        member = np.unique(unit, return_inverse=True)[1]
+        first = (np.random.default_rng(0).permutation(member.max() + 1) % 2 == 0)[member]
+        # A protocol that ignores lesions ignores them when it selects and tunes too.
+        train = Features(pool.values, pool.labels, unit)[first]
+        experiment = Experiment(stages, name, train, pool[~first])
+        kept = [experiment.selected(part, improved=True) for _, part in experiment.parts]
+        (right,) = experiment.right(experiment.fused(kept), ["KELM"])
+        seen = [np.isin(each[~first], each[first]).mean() for each in (images, pool.groups)]
+        accuracy = with_interval(right, pool.groups[~first])
+        rows.append([name, *map(percent, seen), accuracy, percent(experiment.balanced(right))])
+    header = ["Image seen in training", "Lesion seen", "Accuracy", "Balanced accuracy"]
+    return Table([f"50/50 split of {len(pool)} balanced images, %", *header], rows)
