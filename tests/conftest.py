@@ -63,6 +63,8 @@ def tiny_bundle(tiny_data, tiny_runs, tmp_path_factory):
 @pytest.fixture(scope="session")
 def khan_runs(tmp_path_factory):
     """As `tiny_runs` for the khan preset, beside `data`, whose classes are unequal."""
+    for package in ("skimage", "sklearn"):  # `make gpu-check` runs on what a machine has
+        pytest.importorskip(package)
     runs = tmp_path_factory.mktemp("khan")
     data = write_dataset(runs / "data")
     rows = data.read_text().splitlines(keepends=True)

@@ -171,7 +171,7 @@ def summary(row: dict[str, Any]) -> str:
     return "  ".join([f"{list(row['shape'])}: {ours} {row['ours_us']['median']:.1f} us", *ratios])
 
 
-@click.command()
+@click.command(epilog="Example: python -m trt_skin_benchmarks.farm farm.json --shape 192 7")
 @click.argument("out", type=click.Path(dir_okay=False, path_type=Path))
 @click.option(
     "--shape",

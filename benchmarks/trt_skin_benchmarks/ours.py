@@ -9,7 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from trt_skin import Model, Result, run
+from trt_skin.command import as_a_command
 from trt_skin.decode import read_frame, read_picture
+from trt_skin.errors import TrtSkinError
 from trt_skin.mask_png import encode_mask
 from trt_skin.masks import Runs
 from trt_skin.measures import measure
@@ -22,9 +24,12 @@ BATCHES = (1, 2, 4, 8, 16, 32)
 
 def infer(model: Model, folder: Path, output: Path, settings: Settings | None = None) -> None:
     """What `trt-skin infer FOLDER -o OUTPUT` does once its model is loaded."""
-    with run.as_a_command():
+    with as_a_command():
         logging.getLogger("trt_skin").setLevel(logging.WARNING)
-        run.write_results(model, Listing(folder), settings or Settings(), (0, 1), output, "new")
+        settings = settings or Settings()
+        job = run.in_this_process(model, settings), model.bundle, Listing(folder), settings
+        if failed := run.fill_folder(*job, (0, 1), output, "new"):
+            raise TrtSkinError(f"{failed} files could not be read: time others")
 
 
 def stream(model: Model, folder: Path, _output: Path) -> None:
@@ -61,7 +66,7 @@ def stages(model: Model, files: Sequence[Path], span: float) -> dict[str, float]
         "measure": (lambda r: measure(logits(r), r.runs, None), results),
         "encode the PNG": (lambda r: encode_mask(r.runs), results),
     }
-    with run.as_a_command():
+    with as_a_command():
         return {name: statistics.mean(milliseconds_each(*s, span / 3)) for name, s in steps.items()}
 
 

@@ -68,9 +68,8 @@ def copies(model: Model, samples: list[Sample]) -> dict[str, int]:
     """How many images keep their label when they are saved again, smaller or not."""
 
     def saved(image: NDArray, quality: int) -> bytes:
-        return cv2.imencode(".jpg", image[..., ::-1], [cv2.IMWRITE_JPEG_QUALITY, quality])[
-            1
-        ].tobytes()
+        options = [cv2.IMWRITE_JPEG_QUALITY, quality]
+        return cv2.imencode(".jpg", image[..., ::-1], options)[1].tobytes()
 
     same: Counter[str] = Counter()
     for sample in samples:
@@ -99,7 +98,7 @@ def statuses(results: Iterator[Result]) -> dict[str, int]:
     return dict(Counter(result.status for result in results))
 
 
-@click.command()
+@click.command(epilog="Example: python -m trt_skin_benchmarks.robustness ham10000 --photos photos")
 @click.argument("data", nargs=-1, type=click.Path(exists=True, path_type=Path))
 @click.option("--model", "bundle", help="A bundle's folder.")
 @click.option("--photos", multiple=True, help="Pictures of other things than skin.")

@@ -16,6 +16,9 @@ _OPTIONAL = {
     "torch": ("train", "training, export and the torch back end"),
     "pydicom": ("dicom", "DICOM files"),
     "pi-heif": ("heic", "HEIC photos"),
+    "scikit-image": ("saliency", "bundles with Khan et al.'s saliency masks"),
+    "ray": ("ray", "infer --ray"),
+    "fastapi": ("serve", "the HTTP server"),
 }
 # Distributions that write to the same folder, so that the last one installed breaks the other.
 _RIVALS = (

@@ -5,13 +5,20 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import TextIO
+
+TEMPORARY = "." + "[0-9a-f]" * 16 + ".tmp"  # matches what a killed writer may leave
+
+
+def _temporary_name() -> str:
+    return f".{os.urandom(8).hex()}.tmp"
 
 
 @contextmanager
 def atomic_path(path: Path) -> Iterator[Path]:
     """Yield a temporary neighbour of `path`, which replaces it if the block succeeds."""
     path.parent.mkdir(parents=True, exist_ok=True)
-    temporary = path.with_name(f".{os.urandom(8).hex()}.tmp")
+    temporary = path.with_name(_temporary_name())
     try:
         yield temporary
         temporary.replace(path)
@@ -19,9 +26,29 @@ def atomic_path(path: Path) -> Iterator[Path]:
         temporary.unlink(missing_ok=True)
 
 
-def write_atomically(path: Path, content: bytes) -> None:
-    with atomic_path(path) as temporary:
-        temporary.write_bytes(content)
+@contextmanager
+def atomic_text(path: Path) -> Iterator[TextIO]:
+    with (
+        atomic_path(path) as temporary,
+        temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
+    ):
+        yield file
+
+
+def write_atomically(path: Path | str, content: bytes, temporary_name: str | None = None) -> None:
+    """This is on the way of every mask, where `atomic_path` would cost twice as much."""
+    folder = os.path.dirname(path)
+    temporary = os.path.join(folder, temporary_name or _temporary_name())
+    if not os.path.isdir(folder or "."):
+        os.makedirs(folder, exist_ok=True)
+    try:
+        with open(temporary, "wb", buffering=0) as file:
+            while content:
+                content = content[os.write(file.fileno(), content) :]
+        os.replace(temporary, path)
+    except BaseException:
+        Path(temporary).unlink(missing_ok=True)
+        raise
 
 
 def sha256(path: Path) -> str:

@@ -2,6 +2,7 @@
 
 import os
 import re
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
@@ -106,19 +107,20 @@ def infer(
         raise TrtSkinError("--actor-cores is for a run on Ray: add --ray")
     mode: Any = "resume" if resume else "overwrite" if overwrite else "new"
 
-    from trt_skin import run
+    from trt_skin import command, run
 
-    with run.as_a_command():
+    with command.as_a_command(), ExitStack() as stack:
         listing = run.checked_listing(sources, watch, shard)
-        if output and address:
+        if address:
             from trt_skin.cluster import on_ray
 
-            with on_ray(address, listing, options, settings, actor_cores) as (produce, bundle):
-                failed = run.fill_folder(produce, bundle, listing, settings, shard, output, mode)
+            cluster = on_ray(address, listing, options, settings, actor_cores)
+            produce, bundle = stack.enter_context(cluster)
         else:
-            with run.announced_model(options) as model:
-                if output is None:
-                    failed = run.print_results(model, listing, settings, shard)
-                else:
-                    failed = run.write_results(model, listing, settings, shard, output, mode)
+            model = stack.enter_context(command.announced_model(options))
+            produce, bundle = run.in_this_process(model, settings), model.bundle
+        if output is None:
+            failed = run.print_results(model, listing, settings, shard)
+        else:
+            failed = run.fill_folder(produce, bundle, listing, settings, shard, output, mode)
     raise SystemExit(1 if failed else 0)

@@ -2,24 +2,19 @@
 
 import errno
 import logging
-import signal
 import sys
 import threading
 import time
-import warnings
 from collections import Counter
 from collections.abc import Callable, Generator, Iterator, Sequence
 from concurrent.futures import CancelledError
 from contextlib import ExitStack, closing, contextmanager, suppress
 from itertools import islice
 from pathlib import Path
-from typing import Any
-
-import cv2
 
 from trt_skin.bundle import Bundle
 from trt_skin.errors import TrtSkinError
-from trt_skin.model import Model, Work, load
+from trt_skin.model import Model, Work
 from trt_skin.outputs.earlier import Mode
 from trt_skin.outputs.folder import OutputFolder
 from trt_skin.outputs.rows import Columns, TerminalTable, json_line, printable
@@ -37,38 +32,6 @@ _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 Producer = Callable[[OutputFolder, Listing], Generator[Result, None, None]]
 
 
-@contextmanager
-def as_a_command() -> Iterator[None]:
-    """Settings for the whole process, which a library must leave to its caller."""
-    with ExitStack() as undo:
-        handler = logging.StreamHandler()
-        for logger in map(logging.getLogger, ("trt_skin", "trt_skin_export")):
-            undo.callback(logger.setLevel, logger.level)
-            undo.callback(logger.removeHandler, handler)
-            logger.setLevel(logging.INFO)
-            logger.addHandler(handler)
-        undo.enter_context(tamed_libraries())
-        if threading.current_thread() is threading.main_thread():
-            for stopper in (signal.SIGINT, signal.SIGTERM):
-                before = signal.signal(stopper, signal.default_int_handler)
-                undo.callback(signal.signal, stopper, before)
-        yield
-
-
-@contextmanager
-def tamed_libraries() -> Iterator[None]:
-    with ExitStack() as undo:
-        # Their warnings quote tags, and tags identify patients.
-        undo.enter_context(warnings.catch_warnings())
-        warnings.filterwarnings("ignore", module="pydicom|highdicom|PIL")
-        logging.getLogger("highdicom").addHandler(logging.NullHandler())
-        logging.getLogger("PIL").addHandler(logging.NullHandler())
-        undo.callback(cv2.setNumThreads, cv2.getNumThreads())
-        cv2.setNumThreads(1)  # the stream already has a thread on every core
-        cv2.utils.logging.setLogLevel(cv2.utils.logging.LOG_LEVEL_SILENT)
-        yield
-
-
 def checked_listing(sources: Sequence[str], watch: bool, shard: tuple[int, int]) -> Listing:
     """Fail before the model is loaded and before any earlier results are touched."""
     listing = Listing(sources, watch=watch)
@@ -78,12 +41,6 @@ def checked_listing(sources: Sequence[str], watch: bool, shard: tuple[int, int])
     if not listing.endless and next(Listing(sources).inputs(), None) is None:
         raise TrtSkinError(f"found no images in {', '.join(sources)}: check the path")
     return listing
-
-
-def announced_model(options: dict[str, Any]) -> Model:
-    model = load(**options)
-    log.info("Using %s", model.backend)
-    return model
 
 
 def print_results(
@@ -117,21 +74,12 @@ def print_results(
     return statuses["error"]
 
 
-def write_results(
-    model: Model,
-    listing: Listing,
-    settings: Settings,
-    shard: tuple[int, int],
-    output: Path,
-    mode: Mode,
-) -> int:
-    """Fill the output folder in this process, and return how many inputs failed."""
-
+def in_this_process(model: Model, settings: Settings) -> Producer:
     def produce(folder: OutputFolder, listing: Listing) -> Generator[Result, None, None]:
         items = folder.pending(listing)
         return model.process(items, folder.add, listing, keep_images=settings.reads_again)
 
-    return fill_folder(produce, model.bundle, listing, settings, shard, output, mode)
+    return produce
 
 
 def fill_folder(
@@ -143,6 +91,7 @@ def fill_folder(
     output: Path,
     mode: Mode,
 ) -> int:
+    """Write every output to the folder, and return how many inputs failed."""
     try:
         with closing(OutputFolder(output, bundle, settings, mode, shard)) as folder:
             return _fill(folder, produce, listing, settings, shard)

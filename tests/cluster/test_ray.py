@@ -1,6 +1,7 @@
 """Real Ray clusters on loopback, with the shipped model."""
 
 import os
+import re
 import shutil
 import signal
 import subprocess
@@ -38,6 +39,12 @@ with connected("local"):
     import ray
     print(ray.get_runtime_context().gcs_address, flush=True)
     input()
+"""
+FEW_RETRIES = """
+from trt_skin.cli import main
+from trt_skin.cluster import plan
+plan.RETRIES = 1
+main()
 """
 PATIENCE = 240
 
@@ -154,3 +161,18 @@ def test_a_stopped_run_on_a_running_cluster_resumes_to_the_same_files(start, mon
 
     trt_skin("infer", *SOURCES, *OPTIONS, "-o", "stopped", "--resume", status=1)
     assert tree(Path("stopped")) == tree(Path("whole"))
+
+
+def test_a_chunk_that_kills_every_worker_ends_the_run_with_its_cause(start):
+    run = start("-c", FEW_RETRIES, "infer", "in/0/clip.mp4", *OPTIONS, "-o", "fatal", "--ray")
+
+    def kill_whoever_works():
+        with suppress(psutil.NoSuchProcess):
+            for process, title in facts(run.children(recursive=True), psutil.Process.cmdline):
+                if re.match(r"ray::MapWorker.*\.submit|ray::MapBatches", " ".join(title)):
+                    process.kill()
+        return run.poll() is not None
+
+    wait_until(kill_whoever_works, PATIENCE)
+    (last,) = [line for line in run.stderr.read().splitlines() if "Error" in line]
+    assert run.returncode == 2 and "Ray gave up" in last and "--resume" in last

@@ -8,6 +8,7 @@ import numpy as np
 import trt_skin
 from trt_skin.result import Result
 from trt_skin_benchmarks.gpu.job import Job, part
+from trt_skin_training.evaluation.overlap import iou
 
 LEAST_IOU, LEAST_LABELS = 0.995, 0.99
 
@@ -35,9 +36,7 @@ def _iou(ours: Result, theirs: Result) -> float:
     if ours.runs is None or theirs.runs is None:
         return 0.0
     # Not `Result.mask`, which would keep every full-size mask in memory.
-    first, second = ours.runs.to_array(), theirs.runs.to_array()
-    union = np.count_nonzero(first | second)
-    return float(np.count_nonzero(first & second) / union) if union else 1.0
+    return iou(ours.runs.to_array(), theirs.runs.to_array())
 
 
 @part

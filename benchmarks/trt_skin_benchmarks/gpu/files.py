@@ -6,9 +6,9 @@ from functools import partial
 from itertools import count
 from pathlib import Path
 
-from trt_skin import run
 from trt_skin.model import Model
 from trt_skin.outputs.settings import Settings
+from trt_skin_benchmarks import ours
 from trt_skin_benchmarks.gpu.job import Job, part
 from trt_skin_benchmarks.gpu.rivals import opencv_loop, plain_engine, plain_torch
 
@@ -37,24 +37,21 @@ def files_per_second(job: Job, work: Worker, masks: bool) -> float:
 
 
 def infer(model: Model, paths: list[Path], out: Path, masks: bool) -> None:
-    with run.as_a_command():
-        listing = run.checked_listing([str(paths[0].parent)], False, (0, 1))
-        if failed := run.write_results(model, listing, Settings(masks=masks), (0, 1), out, "new"):
-            raise RuntimeError(f"{failed} files could not be read")
+    ours.infer(model, paths[0].parent, out, Settings(masks=masks))
 
 
 @part
 def main(job: Job) -> None:
     """Write how many files a second `infer` and its rival get through to OUT."""
     backend = job.choices[0].name
-    ours = []
+    our_rows = []
     for decode in job.decoders():
         with job.attempt(backend), job.load(backend, device_decode=decode) as model:
             what = f"infer, {model.backend}{', decoding on the GPU' * decode}"
             for masks in (True, False):
                 rate = files_per_second(job, partial(infer, model), masks)
                 job.add(what=what, masks=masks, files_per_second=rate)
-                ours.append(job.rows[-1])
+                our_rows.append(job.rows[-1])
 
     if backend == "tensorrt":
         what, rival = "a plain engine", plain_engine(job)
@@ -64,7 +61,7 @@ def main(job: Job) -> None:
     with job.attempt(what), rival as network:
         for masks in (True, False):
             rate = files_per_second(job, partial(opencv_loop, job, network), masks)
-            for row in (row for row in ours if row["masks"] == masks):
+            for row in (row for row in our_rows if row["masks"] == masks):
                 row["times_rival"] = row["files_per_second"] / rate
                 row |= job.amount({"target_met": row["times_rival"] >= TARGET}, {})
             job.add(what=f"{what} in an OpenCV loop", masks=masks, files_per_second=rate)

@@ -124,7 +124,9 @@ def part(measure: Callable[[Job], None]) -> click.Command:
     def command(out: Path, model: str | None, images: Path | None, rehearse: bool) -> None:
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                measure(job := Job(out, Bundle.open(model), images, rehearse, Path(scratch)))
+                if (bundle := Bundle.open(model)).metadata.host_steps:
+                    raise TrtSkinError(f"{model} has host-side steps: time it with trt-skin bench")
+                measure(job := Job(out, bundle, images, rehearse, Path(scratch)))
             except TrtSkinError as error:
                 raise click.ClickException(str(error)) from error
         raise SystemExit(int(job.failed))

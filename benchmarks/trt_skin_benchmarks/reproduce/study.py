@@ -35,8 +35,9 @@ class Study:
     def array(self, name: str, key: Any, compute: Callable[[], NDArray]) -> NDArray:
         path = self.path(name, key).with_suffix(".npy")
         if not path.exists():
+            values = compute()
             with atomic_path(path) as temporary, temporary.open("wb") as file:
-                np.save(file, compute())
+                np.save(file, values)
         return np.load(path)
 
     def trained(self, config: Config, data: Path, schedule: Schedule, **options: Any) -> Checkpoint:

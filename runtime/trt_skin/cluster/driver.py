@@ -11,7 +11,7 @@ import ray.data
 from ray.exceptions import RayError
 
 from trt_skin.bundle import Bundle
-from trt_skin.cluster.plan import Actors, chunks, plan_actors
+from trt_skin.cluster.plan import RETRIES, Actors, chunks, plan_actors
 from trt_skin.cluster.worker import Chunk, Job, Report, Worker
 from trt_skin.errors import TrtSkinError
 from trt_skin.outputs.folder import OutputFolder
@@ -69,6 +69,7 @@ def _run(job: Job, actors: Actors, work: Iterable[Chunk]) -> Iterator[Report]:
         compute=ray.data.ActorPoolStrategy(min_size=1, initial_size=count, max_size=count),
         num_cpus=actors.cores,
         num_gpus=actors.gpus,
+        max_task_retries=RETRIES,
     )
     try:
         for batch in reports.iter_batches(batch_size=None, prefetch_batches=0):

@@ -9,6 +9,8 @@ from trt_skin.cluster.worker import Chunk
 from trt_skin.errors import TrtSkinError
 from trt_skin.sources import Item
 
+RETRIES = 10  # of a chunk: an input that kills every worker must not keep a run going for ever
+
 _SMALLEST_CHUNK = 4
 # Inputs in a chunk: enough to hide Ray's cost for a task, and little to lose with a worker.
 _FOR_A_CORE, _FOR_A_GPU = 96, 1024

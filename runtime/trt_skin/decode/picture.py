@@ -56,6 +56,11 @@ def turn_upright(pixels: Pixels, orientation: int) -> Pixels:
     return pixels if flip is None else cv2.flip(pixels, flip)
 
 
+def halvings(ratio: float) -> int:
+    """How often `shrink` halves an image that is `ratio` times too large."""
+    return 0 if ratio < 1.5 else max(1, math.ceil(math.log2(ratio / 2.4)))
+
+
 def shrink(pixels: Pixels, width: int, height: int) -> Pixels:
     """Resize by averaging, into a new array.
 
@@ -63,8 +68,7 @@ def shrink(pixels: Pixels, width: int, height: int) -> Pixels:
     whole: a bilinear step to a power of two times the size, and then exact halvings.
     """
     ratio = max(pixels.shape[1] / width, pixels.shape[0] / height)
-    halvings = 0 if ratio < 1.5 else max(1, math.ceil(math.log2(ratio / 2.4)))
     pixels = np.ascontiguousarray(pixels)
-    for left in range(halvings, -1, -1):
+    for left in range(halvings(ratio), -1, -1):
         pixels = cv2.resize(pixels, (width << left, height << left), interpolation=cv2.INTER_LINEAR)
     return pixels

@@ -1,6 +1,5 @@
 """Frames made on the GPU, from arrays that are already there and from JPEG files."""
 
-import math
 import weakref
 from ctypes import c_int, c_longlong, c_void_p
 from pathlib import Path
@@ -10,7 +9,7 @@ from typing import Any
 from trt_skin.backends.base import AnyFrame, DeviceFrame, Frame
 from trt_skin.backends.cpu import core_count
 from trt_skin.decode import read_frame
-from trt_skin.decode.picture import check_size
+from trt_skin.decode.picture import check_size, halvings
 from trt_skin.gpu.arrays import ForeignArray
 from trt_skin.gpu.device import Device, DeviceArray, Owner, Stream
 from trt_skin.gpu.jpeg import JpegDecoder
@@ -78,8 +77,7 @@ class FrameMaker:
 
     def _samples(self, image: ForeignArray) -> int:
         """How many bilinear samples across the CPU's `shrink` averages into one pixel."""
-        ratio = max(image.shape[:2]) / self._size
-        return 1 if ratio < 1.5 else 1 << max(1, math.ceil(math.log2(ratio / 2.4)))
+        return 1 << halvings(max(image.shape[:2]) / self._size)
 
     def _can_shrink(self, image: ForeignArray) -> bool:
         return self._samples(image) <= _MOST_SAMPLES

@@ -1,17 +1,15 @@
 """The files that cover a whole run, each rewritten from the journals."""
 
 import base64
-from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from trt_skin import layout
 from trt_skin.bundle import Metadata
-from trt_skin.files import atomic_path
+from trt_skin.files import atomic_path, atomic_text
 from trt_skin.outputs import isic
 from trt_skin.outputs.gallery import write_gallery
 from trt_skin.outputs.journal import InOrder, Record
@@ -21,29 +19,20 @@ from trt_skin.outputs.settings import Settings
 
 def write_derived(folder: Path, records: InOrder, metadata: Metadata, settings: Settings) -> None:
     columns = Columns(metadata.classes)
-    with _text_file(folder / layout.RESULTS) as file:
+    with atomic_text(folder / layout.RESULTS) as file:
         file.write(csv_header(columns))
         file.writelines(csv_line(record["row"]) for record in records)
     if settings.jsonl:
-        with _text_file(folder / layout.JSON_LINES) as file:
+        with atomic_text(folder / layout.JSON_LINES) as file:
             file.writelines(json_line(columns.row(record["row"])) for record in records)
     if settings.features:
         _write_features(folder / layout.FEATURES, records, metadata.feature_size)
     if settings.gallery:
-        with _text_file(folder / layout.GALLERY) as file:
+        with atomic_text(folder / layout.GALLERY) as file:
             write_gallery(file, columns, records)
     if settings.isic:
-        with _text_file(folder / isic.TABLE) as file:
+        with atomic_text(folder / isic.TABLE) as file:
             isic.write_table(file, records)
-
-
-@contextmanager
-def _text_file(path: Path) -> Iterator[TextIO]:
-    with (
-        atomic_path(path) as temporary,
-        temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-    ):
-        yield file
 
 
 def _write_features(path: Path, records: InOrder, size: int) -> None:

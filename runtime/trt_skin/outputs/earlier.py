@@ -8,9 +8,11 @@ from typing import Literal
 
 from trt_skin import layout
 from trt_skin.errors import TrtSkinError
+from trt_skin.files import TEMPORARY
 from trt_skin.outputs import isic
 from trt_skin.outputs.film import film_path
 from trt_skin.outputs.journal import Record, is_in_use, read_header, read_records
+from trt_skin.outputs.rows import STATUS
 from trt_skin.outputs.spool import spool_path
 
 Mode = Literal["new", "resume", "overwrite"]
@@ -37,7 +39,7 @@ def make_room(own: Path, header: Record, mode: Mode) -> None:
     if stale:
         for name in (*layout.FILES, isic.TABLE):
             (folder / name).unlink(missing_ok=True)
-    for leftover in folder.glob("." + "[0-9a-f]" * 16 + ".tmp"):
+    for leftover in folder.glob(TEMPORARY):
         leftover.unlink()
 
 
@@ -46,7 +48,7 @@ def finished_records(path: Path) -> Iterator[Record]:
     if path.exists():
         for record in read_records(path):
             if "moved" in record or (
-                record["row"][2] != "error" and _is_whole(path.parent, record)
+                record["row"][STATUS] != "error" and _is_whole(path.parent, record)
             ):
                 yield record
 

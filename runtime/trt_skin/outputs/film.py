@@ -10,6 +10,7 @@ import numpy as np
 from trt_skin import layout
 from trt_skin.errors import TrtSkinError
 from trt_skin.outputs.journal import Record
+from trt_skin.outputs.rows import FRAME
 from trt_skin.sources.video import open_capture
 
 _USUAL_FPS = 25.0  # for a camera that states none
@@ -53,7 +54,7 @@ def _encode(path: Path, folder: Path, frames: Iterable[Record]) -> int:
         for record, still in chain([(first, pixels)], stills):
             assert still is not None
             still = cv2.resize(still, size)  # a stream may change its size on the way
-            for _ in range(count, end := record["row"][1] - first["row"][1] + 1):
+            for _ in range(count, end := record["row"][FRAME] - first["row"][FRAME] + 1):
                 writer.write(still)
             count = end
     finally:

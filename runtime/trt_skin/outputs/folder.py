@@ -16,7 +16,7 @@ from trt_skin.outputs.film import write_films
 from trt_skin.outputs.image_files import ImageFiles
 from trt_skin.outputs.journal import InOrder, Journal, Record, lock, read_records
 from trt_skin.outputs.naming import Naming
-from trt_skin.outputs.rows import Columns, csv_header
+from trt_skin.outputs.rows import FRAME, Columns, csv_header
 from trt_skin.outputs.settings import Settings
 from trt_skin.outputs.spool import write_spooled
 from trt_skin.result import Result
@@ -110,7 +110,7 @@ class OutputFolder:
                 places[name := record.get("moved") or record["name"]] = record["index"]
                 if "row" in record:
                     naming.remember(record["key"], name)
-                    frame = record["row"][1]
+                    frame = record["row"][FRAME]
                     done = whole if frame is None else frames[name]
                     done.add(Item("", None, name=name, frame=frame).stem)
         return places, whole, frames

@@ -2,7 +2,6 @@
 
 import base64
 import logging
-import os
 from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
@@ -10,6 +9,7 @@ from pathlib import Path
 from trt_skin import layout
 from trt_skin.bundle import Bundle
 from trt_skin.errors import ImageError
+from trt_skin.files import write_atomically
 from trt_skin.mask_png import encode_mask
 from trt_skin.model import Work
 from trt_skin.outputs import drawing, isic
@@ -18,9 +18,6 @@ from trt_skin.outputs.rows import Columns, printable
 from trt_skin.outputs.settings import Settings
 
 log = logging.getLogger(__name__)
-
-_CREATE = os.O_WRONLY | os.O_CREAT | os.O_TRUNC | getattr(os, "O_BINARY", 0)
-
 
 _File = tuple[str, bytes] | None  # a path in the output folder, and its content
 
@@ -94,22 +91,8 @@ class ImageFiles:
         return (f"{layout.DICOM_SEG}/{work.item.stem}_seg.dcm", content) if content else None
 
     def _save(self, relative: str, content: bytes, index: int) -> None:
-        """Atomically. A temporary file that a kill leaves is taken up when the image is done again.
-
-        This is on the path of every image, where `files.write_atomically` costs twice as much.
-        """
-        folder, name = os.path.split(f"{self._folder}/{relative}")
+        """A temporary file that a kill leaves is taken up when the image is done again."""
         # An ISIC name is the only one that two inputs can share, until the run refuses them.
         owner = f".{index}" if relative.startswith(f"{layout.ISIC}/") else ""
-        temporary = f"{folder}/.{name}{owner}.part"
-        try:
-            descriptor = os.open(temporary, _CREATE, 0o666)
-        except FileNotFoundError:
-            os.makedirs(folder, exist_ok=True)
-            descriptor = os.open(temporary, _CREATE, 0o666)
-        try:
-            while content:
-                content = content[os.write(descriptor, content) :]
-        finally:
-            os.close(descriptor)
-        os.replace(temporary, f"{folder}/{name}")
+        temporary = f".{relative.rpartition('/')[2]}{owner}.part"
+        write_atomically(f"{self._folder}/{relative}", content, temporary)

@@ -19,6 +19,7 @@ import numpy as np
 
 from trt_skin.errors import TrtSkinError
 from trt_skin.files import atomic_path
+from trt_skin.outputs.rows import FRAME
 from trt_skin.outputs.spool import spool_entry, spool_path
 
 Record = dict[str, Any]
@@ -116,7 +117,7 @@ class InOrder:
                         moved[hash(record["moved"])] = record["index"]
                     else:
                         found.extend((hash(record["name"]), record["index"], record["key"]))
-                        found.extend((record["row"][1] or 0, number, offset))
+                        found.extend((record["row"][FRAME] or 0, number, offset))
         name, index, key, frame, journal, start = np.frombuffer(found, np.int64).reshape(-1, 6).T
         if moved:
             index = np.array([moved.get(*pair) for pair in zip(name, index, strict=True)])

@@ -13,6 +13,7 @@ from trt_skin.result import Result
 Row = dict[str, Any]
 
 _LEADING = ("source", "frame", "status", "error", "width", "height", "mask", "label")
+FRAME, STATUS = map(_LEADING.index, ("frame", "status"))  # their places among a row's values
 _TRAILING = ("malignant", "familiarity", *Measures._fields)
 _NO_MEASURES = (None,) * len(Measures._fields)
 _FORMULA = tuple("=+-@\t\r\n ＝＋－＠")  # noqa: RUF001

@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from trt_skin.files import atomic_path
-from trt_skin.outputs.rows import csv_line
+from trt_skin.outputs.rows import FRAME, csv_line
 
 _KEY_SIZE = 20
 
@@ -23,7 +23,7 @@ def spool_entry(record: dict[str, Any]) -> bytes:
     if "row" not in record:
         return b""
     row = record["row"]
-    return _encoded(f"{record['index']:010x}{row[1] or 0:010x}{csv_line(row)}") + b"\0"
+    return _encoded(f"{record['index']:010x}{row[FRAME] or 0:010x}{csv_line(row)}") + b"\0"
 
 
 def write_spooled(path: Path, header: str, journals: Iterable[Path]) -> int:

@@ -42,12 +42,12 @@ def serve(host: str, port: int, queue: int, max_megabytes: float, **options: Any
         import uvicorn
 
         from trt_skin.server.app import create_app
-    from trt_skin import run
+    from trt_skin import command
 
     with (
-        run.as_a_command(),
+        command.as_a_command(),
         closing(_listen(host, port)) as listener,
-        run.announced_model(options) as model,
+        command.announced_model(options) as model,
     ):
         app = create_app(model, queue, round(max_megabytes * 1e6))
         config = uvicorn.Config(app, log_level="warning", access_log=False, ws="none")

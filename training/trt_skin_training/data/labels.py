@@ -5,9 +5,10 @@ from collections.abc import Sequence
 from pathlib import Path
 
 from trt_skin.errors import TrtSkinError
+from trt_skin.outputs import isic
 from trt_skin.tables import Row, TableError
 
-HAM10000_CLASSES = ["MEL", "NV", "BCC", "AKIEC", "BKL", "DF", "VASC"]
+HAM10000_CLASSES = isic.CLASSES
 
 _MALIGNANT = {"mel", "bcc", "akiec", "scc", "malignant"}
 _BENIGN = {"nv", "bkl", "df", "vasc", "benign"}

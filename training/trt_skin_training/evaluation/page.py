@@ -40,7 +40,7 @@ def page(report: dict[str, Any], samples: Sequence[Sample], scored: Scored) -> b
         report=report,
         sections=sections(report["figures"]),
         headline=[name for name in HEADLINE if name in report["figures"]],
-        plots=[pages.embed_plot(chart) for chart in _plots(scored)],
+        plots=[pages.embed_plot(chart, 350) for chart in _plots(scored)],
         worst=worst,
     )
 

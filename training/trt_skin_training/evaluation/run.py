@@ -12,7 +12,7 @@ import click
 
 import trt_skin
 from trt_skin.errors import TrtSkinError
-from trt_skin.files import atomic_path, write_atomically
+from trt_skin.files import atomic_text, write_atomically
 from trt_skin.outputs.rows import as_text, printable
 from trt_skin.tables import column_key
 from trt_skin_training.data.challenges import with_side_tables
@@ -108,8 +108,5 @@ def _write_csv(path: Path, rows: Iterable[list[Any]]) -> None:
             return as_text(value)
         return "" if math.isnan(value) else f"{value:.6f}"
 
-    with (
-        atomic_path(path) as temporary,
-        temporary.open("w", encoding="utf-8", errors="backslashreplace", newline="") as file,
-    ):
+    with atomic_text(path) as file:
         csv.writer(file).writerows(map(cell, row) for row in rows)

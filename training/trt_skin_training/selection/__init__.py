@@ -7,10 +7,10 @@ from functools import reduce
 import torch
 from torch import Tensor
 
+from trt_skin.errors import needs_extra
 from trt_skin_training.features import Features
 from trt_skin_training.selection.fisher import fisher
 from trt_skin_training.selection.mmca import mmca
-from trt_skin_training.selection.moths import moth_flame
 
 
 @dataclass(frozen=True)
@@ -32,4 +32,6 @@ class Selection:
     def _among(self, train: Features) -> Tensor:
         if self.method == "fisher":
             return fisher(train, self.most)
+        with needs_extra("train"):  # scikit-learn takes a second to import
+            from trt_skin_training.selection.moths import moth_flame
         return moth_flame(train, improved=self.method == "imfo")
