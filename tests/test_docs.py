@@ -17,6 +17,8 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 # These need a GPU, a camera or the real data, or go on for minutes. Tests of their own run such
 # commands; here their options are checked.
 ONLY_PARSED = re.compile(r"serve|bench|--watch|--engine|--ray|CAMERA|\$DATA")
+SUBCOMMANDS = ["train segmenter", "train classifier"]
+SUBCOMMANDS += ["reproduce afcf", "reproduce khan", "reproduce leakage"]
 
 
 def blocks(page, language):
@@ -68,9 +70,7 @@ def test_links_lead_to_a_file_and_a_heading(page):
         assert anchor in ["", *anchors], f"{name}#{anchor}"
 
 
-@pytest.mark.parametrize(
-    "command", [*main.list_commands(click.Context(main)), "train segmenter", "train classifier"]
-)
+@pytest.mark.parametrize("command", [*main.list_commands(click.Context(main)), *SUBCOMMANDS])
 def test_every_help_shows_an_example(command):
     assert re.search(
         rf"Examples?:\s+(.*\s+)*?.*trt-skin {command}", trt_skin(*command.split(), "--help")

@@ -88,7 +88,7 @@ class Experiment:
 
 
 def classification(stages: Stages) -> Iterator[Table]:
-    """The paper's tables 4 and 6 to 9, with a random choice as each selection's control."""
+    """The paper's tables 4, 6 to 9 and 11, with a random choice as each selection's control."""
     (_, train), (_, new) = stages.features("train"), stages.features(stages.study.split)
     experiment, rng = Experiment(stages, "train", train, new), np.random.default_rng(0)
 
@@ -106,7 +106,9 @@ def classification(stages: Stages) -> Iterator[Table]:
         everything, fused = torch.arange(sum(stages.sizes)), experiment.fused(kept)
         sets |= {"Joined": everything, "Joined, IMFO": torch.cat(kept)}
         sets |= {"Fused: IMFO and MMCA": fused, "Joined, random": at_random(everything, fused)}
-        others = ("Joined", "Joined, IMFO", "Joined, random", experiment.parts[0][0])
+        plain = [sets[f"{name}, MFO"] for name, _ in experiment.parts]
+        sets |= {"Fused: MFO and MMCA": experiment.fused(plain)}
+        others = ("Joined", "Joined, IMFO", "Joined, random", "Fused: MFO and MMCA")
         pairs += [("Fused: IMFO and MMCA", other) for other in others]
 
     names = list(CLASSIFIERS)

@@ -35,6 +35,11 @@ class HostedBackend(Backend):
         for graph in self._graphs:
             graph.close()
 
+    def __str__(self) -> str:
+        if self._first is self._last:
+            return f"{self._last}, after LCcHIV on the host"
+        return f"{self.name} on {self.device}, {self.precision}, with the contour on the host"
+
 
 def _on_host(frames: Sequence[AnyFrame]) -> list[Frame]:
     return [frame.to_host() if isinstance(frame, DeviceFrame) else frame for frame in frames]
