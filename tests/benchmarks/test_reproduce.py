@@ -24,7 +24,10 @@ def test_each_classifier_learns(name):
     labels = torch.arange(300) % 3
     values = torch.randn(300, 12, generator=torch.Generator().manual_seed(0))
     values[torch.arange(300), labels] += 5
-    features, fitted = Features(values, labels, np.arange(300)), np.arange(300) < 200
+    features, fitted = (
+        Features(values, labels, np.arange(300), np.zeros(300, bool)),
+        np.arange(300) < 200,
+    )
     (found,) = predictions(features[fitted], features[~fitted], [name])
     assert np.mean(found == labels[200:].numpy()) > 0.9
 
@@ -34,7 +37,7 @@ def test_the_ablation_trains_six_networks_once(tmp_path, monkeypatch):
     command = ("reproduce", "afcf", data, "--size=32", "--epochs=1", "-o", tmp_path, "--device=cpu")
     output = trt_skin(*command)
     assert cells(output, "All: AFCF-Net")[0] == "0.41 M"
-    assert len(list(tmp_path.glob("cache/segmenter-*"))) == 6
+    assert len(list(tmp_path.glob("cache/*/segmenter-*"))) == 6
     monkeypatch.delattr(Trainer, "run")
     assert trt_skin(*command).strip() in (tmp_path / "afcf.txt").read_text()
 

@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -22,7 +24,7 @@ def clusters(count):
     labels = torch.multinomial(torch.tensor([0.7, 0.2, 0.1]), count, replacement=True)
     values = torch.randn(count, 24)
     values[torch.arange(count), 3 + 7 * labels] += 4
-    return Features(values, labels, np.arange(count))
+    return Features(values, labels, np.arange(count), np.zeros(count, bool))
 
 
 def best(count):
@@ -83,3 +85,14 @@ def test_cross_validation_sets_sound_thresholds_from_a_tiny_val_split():
     p, familiarity = fit.head(new.values)
     assert (familiarity < fit.thresholds.familiarity).float().mean() < 0.03
     assert (p[new.labels == 2, 2] >= fit.thresholds.malignant).float().mean() > 0.8
+
+
+def test_flipped_copies_count_for_neither_the_label_weights_nor_the_threshold():
+    train, val = clusters(60), clusters(12)
+    rare = train[train.labels == 2]
+    copies = replace(rare, copies=~rare.copies)
+    more = train + copies + copies + copies
+    folds = torch.from_numpy((more + val).groups % 5)
+    fit = fit_head(more, val, [2], best(24), 64, folds)
+    assert fit.label_weights == label_weights(train.labels.bincount()).tolist()
+    assert (more.labels == 2).sum() >= 10 and fit.thresholds.malignant is None

@@ -2,10 +2,12 @@
 
 from collections import Counter
 from pathlib import Path
+from unittest import mock
 
 import numpy as np
 import pytest
 import torch
+from scipy.special import expit
 from scipy.stats import hypergeom
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.svm import SVC
@@ -14,11 +16,15 @@ from tests.tiny import short_search
 from trt_skin_training.data.flips import balance_by_flips, flipped
 from trt_skin_training.data.samples import Sample
 from trt_skin_training.features import Features
-from trt_skin_training.selection import Selection
+from trt_skin_training.selection import Selection, moths
 from trt_skin_training.selection.mmca import mmca
 from trt_skin_training.selection.moths import Fitness, moth_flame, switched_on
 
 PLANTED = np.arange(0, 120, 8)
+
+
+def features(values, labels, groups):
+    return Features(values, labels, groups, np.zeros(len(labels), bool))
 
 
 def planted(count=400):
@@ -26,7 +32,7 @@ def planted(count=400):
     rng = np.random.default_rng(0)
     labels, values = np.arange(count) % 3, rng.normal(size=(count, 120))
     values[:, PLANTED] += 0.9 * (labels[:, None] == np.arange(len(PLANTED)) % 3)
-    return Features(torch.from_numpy(values).float(), torch.from_numpy(labels), np.arange(count))
+    return features(torch.from_numpy(values).float(), torch.from_numpy(labels), np.arange(count))
 
 
 def test_flips_fill_each_class_up_to_the_largest_with_six_different_views():
@@ -41,7 +47,7 @@ def test_flips_fill_each_class_up_to_the_largest_with_six_different_views():
 
 def test_a_trial_keeps_each_group_on_one_side_and_fits_on_every_class():
     labels = torch.tensor([0] * 150 + [1] * 48 + [2] * 2)
-    fit, score = Features(torch.zeros(200, 1), labels, np.arange(200) // 2).trial(10, 500)
+    fit, score = features(torch.zeros(200, 1), labels, np.arange(200) // 2).trial(10, 500)
     assert (len(fit), fit.labels.unique().tolist()) == (10, [0, 1, 2])
     assert len(score) > 80 and not set(fit.groups) & set(score.groups)
 
@@ -59,10 +65,18 @@ def test_the_fitness_is_scikit_learns_cubic_one_against_all_svm():
 
 def test_the_entropy_gate_is_strict_while_a_moth_is_undecided():
     undecided, decided = [0.9, 0.3, -0.4, -0.8], [4.0, 0.3, -4.0, -4.0]
-    moths = np.array([undecided, decided])
-    assert switched_on(moths, improved=False).sum(1).tolist() == [2, 2]
-    assert switched_on(moths, improved=True).sum(1).tolist() == [1, 2]
+    pair = np.array([undecided, decided])
+    assert switched_on(pair, improved=False).sum(1).tolist() == [2, 2]
+    assert switched_on(pair, improved=True).sum(1).tolist() == [1, 2]
     assert switched_on(np.full((1, 4), -4.0), improved=False).sum() == 1
+
+
+def test_the_entropy_gate_turns_features_away_in_a_real_search():
+    with short_search(3), mock.patch.object(moths, "switched_on", wraps=switched_on) as gate:
+        moth_flame(planted(90), improved=True)
+    points = np.concatenate([call.args[0] for call in gate.call_args_list])
+    above_the_mean = expit(points) > expit(points).mean(1, keepdims=True)
+    assert np.mean(switched_on(points, True).sum(1) < above_the_mean.sum(1)) > 0.3
 
 
 @pytest.mark.parametrize("improved", [False, True], ids=["MFO", "IMFO"])

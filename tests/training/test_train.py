@@ -135,3 +135,21 @@ def test_flips_balance_train_alone_and_each_backbone_has_its_own_loss(khan_runs)
     second.data += 1
     (after,) = torch.autograd.grad(task.loss(task.model(crops), targets), first)
     assert before.any() and torch.equal(before, after)
+
+
+def test_a_network_of_one_input_size_trains_and_a_crop_too_small_is_named(tiny_data, tmp_path):
+    command = ("train", "classifier", tiny_data, *TINY_CLASSIFIER, "--epochs=3", "-o", tmp_path)
+    assert "crops of 48" in trt_skin(*command, "--backbone=inception_v3", status=2)
+    trt_skin(*command, "--backbone=test_vit")
+    assert metrics(tmp_path)[-1]["loss"] < metrics(tmp_path)[0]["loss"]
+
+
+def test_a_papers_recipe_brings_its_schedule(tiny_data, khan_bundle, tmp_path):
+    def schedule(name, *options):
+        trt_skin("train", "segmenter", tiny_data, *options, "--epochs=1", "-o", tmp_path / name)
+        saved = Checkpoint.read(tmp_path / name, "segmenter").recipe["schedule"]
+        return saved["batch_size"], saved["learning_rate"]
+
+    paper = ("--preset=paper", "--paper-recipe", "--frame-size=32", "--size=32")
+    assert schedule("paper", *paper) == (8, 1e-4)
+    assert schedule("khan", "--init", khan_bundle.folder) == (28, 1e-3 / 5)

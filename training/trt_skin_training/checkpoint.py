@@ -12,7 +12,7 @@ from torch import Tensor
 
 from trt_skin.errors import TrtSkinError
 from trt_skin.files import atomic_path
-from trt_skin_training.configs import ClassifierConfig, segmenter_config
+from trt_skin_training.configs import ClassifierConfig, SaliencyConfig, segmenter_config
 
 FORMAT_VERSION = 1
 BEST, LAST = "best.safetensors", "last.safetensors"
@@ -45,6 +45,12 @@ class Checkpoint:
         fields = self.recipe["config"]
         is_segmenter = self.recipe["kind"] == "segmenter"
         return segmenter_config(fields) if is_segmenter else ClassifierConfig(**fields)
+
+    @property
+    def weights(self) -> Tensors:
+        """Of the network that `config` describes, without the layer that it was trained under."""
+        inside = {ClassifierConfig: ".0", SaliencyConfig: ".network"}.get(type(self.config), "")
+        return under(f"average{inside}", self.tensors)
 
     def write(self, path: Path) -> None:
         notes = {"format_version": FORMAT_VERSION, "recipe": self.recipe, "history": self.history}

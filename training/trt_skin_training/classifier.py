@@ -62,6 +62,13 @@ class ClassifierTask(LabelTask):
         self.config, self.consistency = backbone.config, consistency
         if consistency and self.config.flips:
             raise TrtSkinError("--flips allows no other augmentation: drop it or --consistency")
+        size = self.config.crop_size
+        if not backbone.takes(size):
+            raise TrtSkinError(
+                f"{self.config.backbone} cannot take crops of {size}: give the --crop-size that "
+                "it was made for, often 224"
+            )
+        self.growing = all(backbone.takes(growing_size(size, done)) for done in (0, 0.5))
         super().__init__(self.config, datasets, self.config.flips)
         self.recipe["consistency"] = consistency
         self.boxes = {frames: true_boxes(frames) for frames in (self.train, self.val)}
@@ -78,7 +85,7 @@ class ClassifierTask(LabelTask):
     def batch(self, indices: NDArray[np.int64], rng: Generator, done: float) -> list[Tensor]:
         if self.config.flips:
             return super().batch(indices, rng, done)
-        size = growing_size(self.config.crop_size, done)
+        size = growing_size(self.config.crop_size, done if self.growing else 1)
         crops = []
         if self.consistency:
             twin = copy.deepcopy(rng)  # the copies get the very same view and colours

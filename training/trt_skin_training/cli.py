@@ -9,9 +9,11 @@ from typing import Any
 import click
 from click.core import ParameterSource
 
+from trt_skin.bundle import CONTOUR, Bundle
 from trt_skin.errors import needs_extra
 from trt_skin.options import output_option, together
 from trt_skin_training.configs import (
+    AFCF_SCHEDULE,
     CLASSIFIER_PRESETS,
     KHAN_SCHEDULES,
     SEGMENTER_PRESETS,
@@ -76,7 +78,7 @@ def start(presets: Mapping[str, Config], options: dict[str, Any]) -> None:
     shape = {n: v for n in sorted(settings) if (v := options.pop(n, None)) is not None}
     if shape and options["init"]:
         raise click.UsageError("--init fixes the network's shape: drop the options that set it")
-    preset = shape.pop("preset", "shipped")
+    preset = shape.pop("preset", None) or _preset_of(options["init"])
     foreign = [name for name in shape if name not in asdict(presets[preset])]
     foreign += ["paper_recipe"] * (preset == "khan" and options.get("paper_recipe", False))
     if foreign:
@@ -85,13 +87,20 @@ def start(presets: Mapping[str, Config], options: dict[str, Any]) -> None:
 
     source = click.get_current_context().get_parameter_source
     unset = {name for name in options if source(name) is ParameterSource.DEFAULT}
-    if preset == "khan":
-        options |= {n: v for n, v in asdict(KHAN_SCHEDULES[config.kind]).items() if n in unset}
+    if preset == "khan" or options.get("paper_recipe"):
+        schedule = KHAN_SCHEDULES[config.kind] if preset == "khan" else AFCF_SCHEDULE
+        options |= {name: value for name, value in asdict(schedule).items() if name in unset}
     if options["init"] and "learning_rate" in unset:
         options["learning_rate"] /= 5
     with needs_extra("train"):
         from trt_skin_training import runs
     runs.train(config, new_length="epochs" not in unset, **options)
+
+
+def _preset_of(init: str | None) -> str:
+    if init in (None, "shipped"):
+        return "shipped"
+    return "khan" if CONTOUR in Bundle.open(init).metadata.host_steps else "shipped"
 
 
 def preset_option(presets: Mapping[str, Config]) -> Callable[[Any], Any]:
@@ -118,7 +127,7 @@ def parse_widths(text: str) -> tuple[int, ...]:
 @click.option("--fsf/--no-fsf", default=None, help="FSFConv, or plain skip connections.")
 @click.option("--farm/--no-farm", default=None, help="FARM at the deepest level.")
 @click.option("--aggregation/--no-aggregation", default=None, help="The ECA aggregation branch.")
-@click.option("--paper-recipe", is_flag=True, help="AFCF-Net's own augmentation and rate decay.")
+@click.option("--paper-recipe", is_flag=True, help="AFCF-Net's own augmentation and schedule.")
 def segmenter(**options: Any) -> None:
     """Train AFCF-Net on the masks in DATA: manifests, or public sets' own folders.
 

@@ -141,4 +141,5 @@ class Schedule:
     seed: int = 0
 
 
+AFCF_SCHEDULE = Schedule(200, 8, 1e-4)
 KHAN_SCHEDULES = {"segmenter": Schedule(20, 28, 1e-3), "classifier": Schedule(20, 64, 1e-4)}

@@ -17,28 +17,35 @@ class Features:
     values: Tensor  # [N, F]
     labels: Tensor  # [N]: a class's index, or -1 for an image that only shows what is familiar
     groups: NDArray  # [N]: the same for images of one lesion
+    copies: NDArray[np.bool_]  # [N]: a flipped copy, which may be fitted on but is never counted
 
     @classmethod
     def of(cls, values: NDArray, samples: Sequence[Sample], classes: list[str]) -> "Features":
         labels = [classes.index(sample.label) if sample.label else -1 for sample in samples]
         groups = np.array([sample.group for sample in samples])
-        return cls(torch.from_numpy(values).float(), torch.tensor(labels), groups)
+        copies = np.array([sample.view > 0 for sample in samples])
+        return cls(torch.from_numpy(values).float(), torch.tensor(labels), groups, copies)
 
     def __len__(self) -> int:
         return len(self.labels)
 
     def __getitem__(self, rows: Tensor | NDArray) -> "Features":
-        return Features(self.values[rows], self.labels[rows], self.groups[np.asarray(rows)])
+        at = np.asarray(rows)
+        return Features(self.values[rows], self.labels[rows], self.groups[at], self.copies[at])
 
     def __add__(self, other: "Features") -> "Features":
         return Features(
             torch.cat([self.values, other.values]),
             torch.cat([self.labels, other.labels]),
             np.concatenate([self.groups, other.groups]),
+            np.concatenate([self.copies, other.copies]),
         )
 
     def labelled(self) -> "Features":
         return self[self.labels >= 0]
+
+    def originals(self) -> "Features":
+        return self[~self.copies]
 
     def columns(self, chosen: Tensor) -> "Features":
         return replace(self, values=self.values[:, chosen])

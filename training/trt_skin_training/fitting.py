@@ -68,12 +68,14 @@ def fit_head(
 
     With `folds`, a fold for each image of both, they are chosen by cross-validation instead.
     """
-    counts = train.labelled().labels.bincount()
+    counts = train.originals().labelled().labels.bincount()
     solve = partial(Solution, classes=len(counts), select=select, landmarks=landmarks)
     final, both = solve(train), train + val
     trials = [(final, val)]
     if folds is not None:
-        trials = [(solve(both[folds != fold]), both[folds == fold]) for fold in folds.unique()]
+        trials = [
+            (solve(both[folds != fold]), both[folds == fold].originals()) for fold in folds.unique()
+        ]
     labels = torch.cat([held.labelled().labels for _, held in trials])
     worth = torch.from_numpy(balanced(labels.tolist(), 0.5)).float()
 

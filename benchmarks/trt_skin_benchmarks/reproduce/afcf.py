@@ -10,7 +10,6 @@ from numpy.typing import NDArray
 from trt_skin_benchmarks.reproduce.scores import mask_counts, percent, with_interval
 from trt_skin_benchmarks.reproduce.study import Study, fingerprint, weights_digest
 from trt_skin_benchmarks.tables import Table
-from trt_skin_training.checkpoint import under
 from trt_skin_training.configs import Schedule, SegmenterConfig
 from trt_skin_training.data.dataset import load_for_training, select
 from trt_skin_training.devices import as_batch
@@ -32,7 +31,7 @@ def ablation(study: Study, data: Path, size: int, schedule: Schedule, seeds: int
     def counts(network: AFCFNet, seed: int) -> NDArray:
         seeded = replace(schedule, seed=seed)
         run = study.trained(network.config, data, seeded, pretrained=False, paper_recipe=True)
-        network.load_state_dict(under("average", run.tensors))
+        network.load_state_dict(run.weights)
         return study.array(
             "masks",
             [weights_digest(run), fingerprint(dataset), study.split],

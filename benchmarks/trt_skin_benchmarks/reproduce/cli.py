@@ -1,6 +1,7 @@
 """`trt-skin reproduce`."""
 
 from collections.abc import Iterable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +11,7 @@ from trt_skin.errors import needs_extra
 from trt_skin.files import write_atomically
 from trt_skin.options import output_option, together
 from trt_skin_training.cli import POSITIVE, show_progress
-from trt_skin_training.configs import CLASSIFIER_PRESETS, KHAN_SCHEDULES, Schedule
+from trt_skin_training.configs import AFCF_SCHEDULE, CLASSIFIER_PRESETS, KHAN_SCHEDULES
 
 EXISTING = click.Path(exists=True, path_type=Path)
 DEFAULTS = {"show_default": True}
@@ -52,8 +53,10 @@ def reproduce() -> None:
 @study_options
 @split_option
 @click.option("--size", type=POSITIVE, default=256, help="Side of the network's input.")
-@click.option("--epochs", type=POSITIVE, default=200)
-@click.option("--learning-rate", type=click.FloatRange(0, min_open=True), default=1e-4)
+@click.option("--epochs", type=POSITIVE, default=AFCF_SCHEDULE.epochs)
+@click.option(
+    "--learning-rate", type=click.FloatRange(0, min_open=True), default=AFCF_SCHEDULE.learning_rate
+)
 @click.option("--seeds", type=POSITIVE, default=1, help="Runs of each network, to average.")
 def afcf(data: Path, size: int, epochs: int, learning_rate: float, seeds: int, **rest: Any) -> None:
     """Train AFCF-Net on the masks in DATA, with each block alone and with all.
@@ -65,7 +68,8 @@ def afcf(data: Path, size: int, epochs: int, learning_rate: float, seeds: int, *
     with needs_extra("train"):
         from trt_skin_benchmarks.reproduce.afcf import ablation
     study = _study(rest)
-    _report(study.folder, [ablation(study, data, size, Schedule(epochs, 8, learning_rate), seeds)])
+    schedule = replace(AFCF_SCHEDULE, epochs=epochs, learning_rate=learning_rate)
+    _report(study.folder, [ablation(study, data, size, schedule, seeds)])
 
 
 @reproduce.command(context_settings=DEFAULTS)
@@ -89,14 +93,15 @@ def khan(masks: tuple[Path, ...], **options: Any) -> None:
     with needs_extra("train"):
         from trt_skin_benchmarks.reproduce.khan import Stages, classification, segmentation
     stages = Stages(_study(options), **options)
-    _report(stages.study.folder, [segmentation(stages, masks), *classification(stages)])
+    datasets = stages.with_masks(masks)
+    _report(stages.study.folder, [*classification(stages), segmentation(stages, datasets)])
 
 
 @reproduce.command(context_settings=DEFAULTS)
 @study_options
 @stage_options
 def leakage(**options: Any) -> None:
-    """Score Khan et al.'s classifier under their protocol, and with its leaks closed.
+    """Score Khan et al.'s classifier on a random split, as they do, and on two stricter ones.
 
     It divides the train split of DATA alone, and keeps the backbones frozen.
 

@@ -1,8 +1,8 @@
 """Khan et al.'s tables on a split by lesion, and what their own protocol adds to them."""
 
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from functools import partial, reduce
-from pathlib import Path
 
 import numpy as np
 import torch
@@ -15,14 +15,14 @@ from trt_skin_benchmarks.reproduce.scores import mask_counts, percent, with_inte
 from trt_skin_benchmarks.reproduce.stages import Saliency, Stages
 from trt_skin_benchmarks.reproduce.study import fingerprint, log
 from trt_skin_benchmarks.tables import Table
-from trt_skin_training.data.dataset import load_for_training, select
+from trt_skin_training.data.dataset import Dataset, select
 from trt_skin_training.evaluation.overlap import overlap
 from trt_skin_training.features import Features
 from trt_skin_training.selection.mmca import mmca
 from trt_skin_training.selection.moths import moth_flame
 
 
-def segmentation(stages: Stages, others: Sequence[Path]) -> Table:
+def segmentation(stages: Stages, datasets: Sequence[Dataset]) -> Table:
     """The paper's tables 1 and 2, beside an untrained network and an empty mask."""
     study, rows = stages.study, []
     variants = {
@@ -30,8 +30,7 @@ def segmentation(stages: Stages, others: Sequence[Path]) -> Table:
         "without": stages.saliency(lcchiv=False),
         "without, untrained": stages.saliency(lcchiv=False, trained=False),
     }
-    datasets = load_for_training([stages.data, *others])
-    for dataset in datasets[0 if any(s.mask for s in datasets[0].samples) else 1 :]:
+    for dataset in datasets:
         samples = select([dataset], study.split, "mask")
         groups, counts = [sample.group for sample in samples], {}
         for name, saliency in variants.items():
@@ -139,7 +138,7 @@ def leakage(stages: Stages) -> Table:
         member = np.unique(unit, return_inverse=True)[1]
         first = (np.random.default_rng(0).permutation(member.max() + 1) % 2 == 0)[member]
         # A protocol that ignores lesions ignores them when it selects and tunes too.
-        train = Features(pool.values, pool.labels, unit)[first]
+        train = replace(pool, groups=unit)[first]
         experiment = Experiment(stages, name, train, pool[~first])
         kept = [experiment.selected(part, improved=True) for _, part in experiment.parts]
         (right,) = experiment.right(experiment.fused(kept), ["KELM"])

@@ -15,7 +15,6 @@ from tqdm import tqdm
 from trt_skin.backends.base import Floats, Frame
 from trt_skin.host import HostSteps
 from trt_skin_benchmarks.reproduce.study import Study, fingerprint, weights_digest
-from trt_skin_training.checkpoint import under
 from trt_skin_training.configs import (
     CLASSIFIER_PRESETS,
     KHAN_SCHEDULES,
@@ -39,13 +38,13 @@ class Saliency:
     """The saliency CNN with its host steps. With no epochs it keeps its random weights."""
 
     def __init__(self, study: Study, data: Path, config: SaliencyConfig, epochs: int) -> None:
+        self._device, self._steps = choose_device(study.device), HostSteps(config.host_steps)
         torch.manual_seed(0)
         self.network, self.key = SaliencyNet(config), [asdict(config), ""]
         if epochs:
             run = study.trained(config, data, replace(KHAN_SCHEDULES["segmenter"], epochs=epochs))
-            self.network.load_state_dict(under("average.network", run.tensors))
+            self.network.load_state_dict(run.weights)
             self.key = [asdict(config), weights_digest(run)]
-        self._device, self._steps = choose_device(study.device), HostSteps(config.host_steps)
         self.network.eval().requires_grad_(False).to(self._device)
 
     def with_mask(self, frame: Frame) -> Frame:
@@ -69,6 +68,21 @@ class Stages:
     def dataset(self) -> Dataset:
         return load_for_training([self.data])[0]
 
+    def with_masks(self, others: Sequence[Path]) -> list[Dataset]:
+        """The data sets to score masks on, less any image that the saliency CNN learns from."""
+        learnt = {sample.identity for sample in self.dataset.samples if sample.split == "train"}
+        datasets = [self.dataset] * any(sample.mask for sample in self.dataset.samples)
+        for other in (load_for_training([path])[0] for path in others):
+            unseen = [sample for sample in other.samples if sample.identity not in learnt]
+            datasets.append(replace(other, samples=unseen))
+        for dataset in datasets:
+            select([dataset], self.study.split, "mask")
+        return datasets
+
+    def classes(self) -> list[str]:
+        train, scored = (select([self.dataset], s, "label") for s in ("train", self.study.split))
+        return class_names(train, scored)
+
     @property
     def config(self) -> ClassifierConfig:
         return replace(CLASSIFIER_PRESETS["khan"], backbone=self.backbones)
@@ -79,13 +93,14 @@ class Stages:
 
     @cached_property
     def _networks(self) -> tuple[Saliency, Extractor, list[object]]:
+        self.classes()  # this and the backbones may be refused, so they come before any training
         torch.manual_seed(0)
-        backbone, digest = make_backbone(self.config, self.pretrained and not self.epochs), ""
+        backbone, digest = make_backbone(self.config, self.pretrained), ""
         saliency = self.saliency()
         if self.epochs:
             schedule = replace(KHAN_SCHEDULES["classifier"], epochs=self.epochs)
             run = self.study.trained(self.config, self.data, schedule, pretrained=self.pretrained)
-            backbone.load_state_dict(under("average.0", run.tensors))
+            backbone.load_state_dict(run.weights)
             digest = weights_digest(run)
         device = choose_device(self.study.device)
         extractor = (
@@ -107,7 +122,7 @@ class Stages:
 
     def features(self, split: str) -> tuple[list[Sample], Features]:
         """Of the masked crops. `train` alone is balanced by flips."""
-        train, samples = (select([self.dataset], each, "label") for each in ("train", split))
+        samples, classes = select([self.dataset], split, "label"), self.classes()
         views = defaultdict(list)
         for sample in balance_by_flips(samples) if split == "train" else samples:
             views[sample.image].append(sample)
@@ -119,7 +134,7 @@ class Stages:
             for at in tqdm(range(0, len(images), CHUNK), "Features", leave=False, disable=None)
         ]
         rows = [sample for image in images for sample in image]
-        return rows, Features.of(np.concatenate(chunks), rows, class_names(train, samples))
+        return rows, Features.of(np.concatenate(chunks), rows, classes)
 
     def _extract(self, images: list[list[Sample]]) -> NDArray:
         keep_freed_memory()

@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
+import trt_skin
 from trt_skin.files import atomic_path
 from trt_skin_training import runs
 from trt_skin_training.checkpoint import LAST, Checkpoint
@@ -22,7 +23,7 @@ log = logging.getLogger("trt_skin.train")
 
 @dataclass(frozen=True)
 class Study:
-    """A step is filed under a hash of all that decides it, so other settings never reuse it."""
+    """A step is filed under trt-skin's version and a hash of its data and settings."""
 
     folder: Path
     split: str  # the one that is scored
@@ -30,7 +31,7 @@ class Study:
 
     def path(self, name: str, key: Any) -> Path:
         digest = hashlib.sha256(json.dumps(key, sort_keys=True).encode()).hexdigest()
-        return self.folder / "cache" / f"{name}-{digest[:16]}"
+        return self.folder / "cache" / trt_skin.__version__ / f"{name}-{digest[:16]}"
 
     def array(self, name: str, key: Any, compute: Callable[[], NDArray]) -> NDArray:
         path = self.path(name, key).with_suffix(".npy")

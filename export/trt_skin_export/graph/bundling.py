@@ -9,15 +9,15 @@ from typing import Any
 import onnx
 import torch
 
-from trt_skin.bundle import METADATA, WEIGHTS, Bundle, Metadata
+from trt_skin.bundle import GRAPHS, METADATA, WEIGHTS, Bundle, Metadata
 from trt_skin.errors import TrtSkinError
 from trt_skin_export.graph.assemble import narrow_weights, with_head, without_head
 from trt_skin_export.graph.farm import attach_body
 from trt_skin_export.graph.observe import Observer
 from trt_skin_export.graph.parity import check_parity
 from trt_skin_export.graph.trace import OPSET, trace_extractor, trace_head, trace_segment
-from trt_skin_training.checkpoint import Checkpoint, serialise, under
-from trt_skin_training.configs import SaliencyConfig
+from trt_skin_training.checkpoint import Checkpoint, serialise
+from trt_skin_training.configs import FUSIONS, SaliencyConfig
 from trt_skin_training.data import seen
 from trt_skin_training.data.dataset import class_names, load_for_training, select
 from trt_skin_training.data.flips import balance_by_flips
@@ -41,8 +41,8 @@ class Request:
     output: Path
     malignant: Sequence[str]
     terms: str
-    selection: str | None  # None takes the classifier's own
-    fusion: str
+    selection: str | None  # None takes that of the head being replaced, or the classifier's own
+    fusion: str | None
     features: int
     landmarks: int
     overwrite: bool
@@ -89,15 +89,14 @@ def _extractor(segmenter: Checkpoint, classifier: Checkpoint) -> Extractor:
             f"the segmenter has frames of {size} and the classifier of {second.frame_size}: "
             "train both with one --frame-size"
         )
-    saliency = isinstance(first, SaliencyConfig)
-    if second.lcchiv != (enhanced := first.lcchiv and not saliency):
+    if second.lcchiv != (enhanced := first.lcchiv and not isinstance(first, SaliencyConfig)):
         raise TrtSkinError(
             f"after this segmenter, the classifier sees frames {'with' if enhanced else 'without'} "
             f"LCcHIV: train it with --{'lcchiv' if enhanced else 'no-lcchiv'}"
         )
     outliner, backbone = make_segmenter(first), make_backbone(second)
-    outliner.load_state_dict(under("average.network" if saliency else "average", segmenter.tensors))
-    backbone.load_state_dict(under("average.0", classifier.tensors))
+    outliner.load_state_dict(segmenter.weights)
+    backbone.load_state_dict(classifier.weights)
     extractor = Extractor(outliner, backbone).eval().requires_grad_(False)
     example = 255 * torch.rand(1, 3, size, size, generator=torch.Generator().manual_seed(0))
     for network in (outliner, backbone):
@@ -141,8 +140,9 @@ class _Maker:
         samples = balance_by_flips(self.train) if config.flips else self.train
         train, val = (observer.features(each, self.classes) for each in (samples, self.val))
         folds = torch.tensor(folds_of(samples + self.val, FOLDS)) if folded else None
-        method = request.selection or config.selection
-        select = Selection(sizes, method, request.features, request.fusion)
+        before = {"selection": config.selection, "fusion": FUSIONS[0]} | training.get("head", {})
+        choices = {name: getattr(request, name) or before[name] for name in ("selection", "fusion")}
+        select = Selection(sizes, choices["selection"], request.features, choices["fusion"])
         malignant = [self.classes.index(name) for name in self.malignant]
         fit = fit_head(train, val, malignant, select, request.landmarks, folds)
         head = trace_head(fit.head)
@@ -157,7 +157,7 @@ class _Maker:
             feature_size=sum(sizes),
             thresholds=fit.thresholds,
             network=extractor.network(),
-            training={**training, "head": {**fit.settings, "selection": method, "data": data}},
+            training={**training, "head": {**fit.settings, **choices, "data": data}},
             host_steps=steps,
             int8_ranges=ranges or observer.ranges(self.train),
         )
@@ -168,6 +168,7 @@ class _Maker:
         self, pipeline: Pipeline, graphs: list[onnx.ModelProto], metadata: Metadata
     ) -> Bundle:
         folder = self.request.output
+        replacing = (folder / METADATA).exists()
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as name:
             draft = Path(name)
@@ -179,4 +180,6 @@ class _Maker:
             folder.mkdir(exist_ok=True)
             for file in (*sealed.metadata.hashes, METADATA):
                 (draft / file).replace(folder / file)
+        for graph in set(GRAPHS) - set(metadata.graphs) if replacing else ():
+            (folder / f"{graph}.onnx").unlink(missing_ok=True)
         return Bundle.open(folder)

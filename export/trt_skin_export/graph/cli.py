@@ -26,13 +26,16 @@ head_options = together(
     click.option(
         "--selection",
         type=click.Choice(SELECTIONS),
-        help="How the KELM's features are chosen.  [default: imfo for the khan preset, or fisher]",
+        help="How the KELM's features are chosen.  "
+        "[default: as in --model; for export, imfo with the khan preset and fisher without]",
     ),
     click.option(
         "--features", type=POSITIVE, default=1024, help="How many fisher keeps of each backbone."
     ),
     click.option(
-        "--fusion", type=click.Choice(FUSIONS), default="mmca", help="Of several backbones."
+        "--fusion",
+        type=click.Choice(FUSIONS),
+        help="Of several backbones.  [default: as in --model, or mmca]",
     ),
     click.option("--landmarks", type=POSITIVE, default=512, help="Most landmarks for the KELM."),
     click.option("--overwrite", is_flag=True, help="Replace a bundle that is in the folder."),

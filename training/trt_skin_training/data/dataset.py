@@ -88,10 +88,10 @@ def select(
 
 def class_names(train: list[Sample], val: list[Sample]) -> list[str]:
     """The training labels: HAM10000's in the challenge's order, then any others by name."""
-    labels = {sample.label or "" for sample in train}
+    labels, split = {sample.label or "" for sample in train}, val[0].split
     if unseen := sorted({sample.label or "" for sample in val} - labels):
-        raise TrtSkinError(f"the label '{unseen[0]}' is in val but not in train: add it to train")
+        raise TrtSkinError(f"the label '{unseen[0]}' is in {split} but not in train: add it there")
     if len(labels) < 2 or len({sample.label for sample in val}) < 2:
-        raise TrtSkinError("train and val each need two or more classes: add labelled images")
+        raise TrtSkinError(f"train and {split} each need two or more classes: add labelled images")
     known = [name for name in HAM10000_CLASSES if name in labels]
     return known + sorted(labels - set(known))

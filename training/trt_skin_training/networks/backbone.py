@@ -15,6 +15,15 @@ class Backbone(nn.Module):
     config: ClassifierConfig
     sizes: list[int]  # how many features each timm network gives
 
+    def takes(self, size: int) -> bool:
+        """Most transformers take crops of one size only, and some other networks no small ones."""
+        try:
+            with torch.no_grad():
+                self.eval()(torch.zeros(1, 3, size, size))
+        except (AssertionError, RuntimeError, ValueError):
+            return False
+        return True
+
 
 class OneNetwork(Backbone):
     def __init__(self, config: ClassifierConfig, download: bool) -> None:

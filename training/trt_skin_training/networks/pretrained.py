@@ -39,7 +39,7 @@ def create(name: str, pretrained: bool, size: int, **options: Any) -> tuple[Norm
         if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
             options["img_size"] = size
         network: Any = timm.create_model(name, pretrained=pretrained, **options)
-    except (OSError, RuntimeError) as error:
+    except (OSError, RuntimeError, AssertionError) as error:
         raise TrtSkinError(
             f"cannot load {name} ({str(error).splitlines()[0]}): check the name and the "
             "connection to huggingface.co, or pass --no-pretrained"

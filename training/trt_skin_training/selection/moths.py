@@ -55,7 +55,7 @@ class Fitness:
 def switched_on(moths: Points, improved: bool) -> Chosen:
     """Each moth's features, at least one. IMFO's pass two gates: equations 22 and 24."""
     p = expit(moths)
-    entropy = (entr(p) + entr(1 - p)).mean(1)
+    entropy = (entr(p) + entr(1 - p)).mean(1) / np.log(2)
     gate = np.maximum(p.mean(1), entropy)[:, None] if improved else 0.5
     return (p > gate) | (np.arange(p.shape[1]) == p.argmax(1, keepdims=True))
 
