@@ -91,7 +91,9 @@ def khan(masks: tuple[Path, ...], **options: Any) -> None:
       trt-skin reproduce khan ham10000 --masks isic2017 --epochs 0 -o study
     """
     with needs_extra("train"):
-        from trt_skin_benchmarks.reproduce.khan import Stages, classification, segmentation
+        from trt_skin_benchmarks.reproduce.khan_labels import classification
+        from trt_skin_benchmarks.reproduce.khan_masks import segmentation
+        from trt_skin_benchmarks.reproduce.stages import Stages
     stages = Stages(_study(options), **options)
     datasets = stages.with_masks(masks)
     _report(stages.study.folder, [*classification(stages), segmentation(stages, datasets)])
@@ -110,9 +112,10 @@ def leakage(**options: Any) -> None:
       trt-skin reproduce leakage ham10000 -o study
     """
     with needs_extra("train"):
-        from trt_skin_benchmarks.reproduce import khan
-    stages = khan.Stages(_study(options), **options)
-    _report(stages.study.folder, [khan.leakage(stages)])
+        from trt_skin_benchmarks.reproduce import khan_labels
+        from trt_skin_benchmarks.reproduce.stages import Stages
+    stages = Stages(_study(options), **options)
+    _report(stages.study.folder, [khan_labels.leakage(stages)])
 
 
 def _study(options: dict[str, Any]) -> Any:
