@@ -7,7 +7,7 @@ EXTRAS := $(if $(filter x86_64,$(shell uname -m)),[openvino])
 # make demo [IMAGES=FOLDER] [OUT=FOLDER]: install without PyTorch, and run infer.
 demo: .venv/runtime
 	$(if $(IMAGES),,test -d out/samples || $(BIN)/trt-skin samples out/samples)
-	$(BIN)/trt-skin infer "$(or $(IMAGES),out/samples)" -o "$(or $(OUT),out/demo)" --overlays --resume
+	$(BIN)/trt-skin infer "$(or $(IMAGES),out/samples)" $(if $(OUT),-o "$(OUT)",-o out/demo --overwrite) --overlays
 
 dev: .venv/dev
 

@@ -49,7 +49,6 @@ def files(tmp_path_factory):
 def test_the_examples_run(page, files, tmp_path, monkeypatch):
     monkeypatch.chdir(shutil.copytree(files, tmp_path / "work"))
     for block in blocks(page, "sh"):
-        shutil.rmtree("out", ignore_errors=True)
         for line in block.replace("\\\n", "").replace("$SLURM_ARRAY_TASK_ID", "0").splitlines():
             program, *words = shlex.split(line, comments=True) or [""]
             if program == "trt-skin":

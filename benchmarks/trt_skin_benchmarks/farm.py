@@ -10,16 +10,20 @@ from typing import Any
 
 import click
 import numpy as np
-import torch
-from torch import Tensor
 
+from trt_skin.errors import needs_extra
 from trt_skin_kernels import MAX_SIZE
-from trt_skin_kernels.torch_op import (
-    farm_attention,
-    farm_attention_layers,
-    supports_kernel,
-    uses_kernel,
-)
+
+with needs_extra("train", SystemExit):
+    import torch
+    from torch import Tensor
+
+    from trt_skin_kernels.torch_op import (
+        farm_attention,
+        farm_attention_layers,
+        supports_kernel,
+        uses_kernel,
+    )
 
 BATCHES = (1, 8, 64)
 SHAPES = ((192, 7), (192, 14), (192, 16))

@@ -84,4 +84,6 @@ def by_batch(model: Model, file: Path, span: float) -> dict[int, float]:
             run_all(batch, backend.lanes)
             calls = backend.lanes * max(1, round(span / 2 / seconds(run_all, batch, backend.lanes)))
             rates[batch] = batch * calls / seconds(run_all, batch, calls)
+            if batch >= backend.batch_size and batch * backend.lanes / rates[batch] > max(span, 1):
+                break  # a slow model would spend minutes on batches that it never runs
     return rates

@@ -17,16 +17,18 @@ from pathlib import Path
 from typing import Any
 
 import click
-import psutil
 
 from trt_skin import layout
 from trt_skin.backends import NAMES
-from trt_skin.errors import TrtSkinError
+from trt_skin.errors import TrtSkinError, needs_extra
 from trt_skin.files import write_atomically
 from trt_skin_benchmarks import machine
 from trt_skin_benchmarks.process import COMMAND
 from trt_skin_benchmarks.timing import ratio
 from trt_skin_benchmarks.workloads import workloads
+
+with needs_extra("bench", SystemExit):
+    import psutil
 
 WARM = 0.1  # the share of the images that counts as start-up
 _POLL = 0.02  # seconds

@@ -59,7 +59,8 @@ class Suite:
         report["model_by_batch"] = ours.by_batch(self.model, first.files[0], self.span)
         report["start_up_seconds"] = process.start_up(first.files[0], self.flags, self.rounds)
         report["memory"] = self._memory(workloads, growth)
-        return report | {"targets": targets.judge(report)}
+        studied = self.model.bundle.metadata.host_steps  # the targets are not set for such a model
+        return report | {"targets": [] if studied else targets.judge(report)}
 
     def _workload(self, workload: Workload, rivals: list[Rival]) -> dict[str, Any]:
         _say(f"Timing {len(workload.files)} {workload.name} images")

@@ -49,6 +49,8 @@ def tables(report: Report) -> Iterator[Table]:
     yield Table(["The model alone", "images/s"], rows, brief=False)
     if "rivals" in report:
         yield Table(["Rival", "Settings"], [list(pair) for pair in report["rivals"].items()])
+    if not report["targets"]:
+        return
     yield Table(
         ["CPU target", "measured", "goal", ""],
         [
@@ -107,8 +109,9 @@ def comparison(before: Report, after: Report) -> Table:
         for name, value in new.items()
         if old.get(name)
     ]
-    labels = [f"{r['date']} {r['backend'].partition(', FARM')[0]}" for r in (before, after)]
-    return Table(["Comparison", *labels, "change"], rows)
+    backends = (", ".join(r["backend"].split(", ")[:2]) for r in (before, after))
+    heads = [["back end", *backends, ""]]
+    return Table(["Comparison", before["date"], after["date"], "change"], heads + rows)
 
 
 def _figures(report: Report) -> dict[str, float]:

@@ -21,12 +21,15 @@ class BackendError(TrtSkinError):
 
 
 @contextmanager
-def needs_extra(extra: str) -> Iterator[None]:
-    """Turn a failed import in the block into advice on which extra to install."""
+def needs_extra(extra: str, kind: type[BaseException] = TrtSkinError) -> Iterator[None]:
+    """Turn a failed import in the block into advice on which extra to install.
+
+    A script's own imports take `SystemExit` as their `kind`, which prints no traceback.
+    """
     try:
         yield
     except ModuleNotFoundError as error:
-        raise TrtSkinError(
-            f"{error.name} is not installed: add the '{extra}' extra "
+        raise kind(
+            f"the module {error.name} is not installed: add the '{extra}' extra "
             f"(in a checkout, pip install '.[{extra}]')"
         ) from error

@@ -137,7 +137,9 @@ def _fill(
     counts = [f"{count} {status}" for status, count in statuses.most_common()]
     counts += [f"{folder.skipped} done before"] * bool(folder.skipped)
     seconds = time.monotonic() - began
-    log.info("%s in %.1f s. Results are in %s", ", ".join(counts) or "0", seconds, folder.path)
+    log.info(
+        "%s in %.1f s. Results are in %s", ", ".join(counts) or "No inputs", seconds, folder.path
+    )
     _report_left_out(listing)
     return statuses["error"]
 

@@ -131,7 +131,7 @@ def test_a_private_cluster_loses_nothing_with_a_worker_and_leaves_nothing_behind
 
     printed = run.communicate(timeout=PATIENCE)[1]
     assert run.returncode == 1 and "damaged.jpg: the file is empty" in printed, printed
-    assert "Traceback" not in printed
+    assert "Traceback" not in printed and "Warning" not in printed
     assert tree(Path("killed")) == tree(Path("whole"))
     wait_until(lambda: all(s == "zombie" for _, s in facts(family, psutil.Process.status)), 30)
 

@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -137,3 +138,16 @@ def test_lesions_that_the_model_learnt_from_are_left_out(tiny_data, tmp_path):
     (tmp_path / "manifest.csv").write_text("\n".join(lines))
     printed = trt_skin("evaluate", tmp_path, "--split=all")
     assert "1 of 3 images" in printed and "their lesions: 2 images" in printed
+    (tmp_path / "manifest.csv").write_text(f"{lines[0]},split\n{lines[1]},val\n{lines[3]},val")
+    assert "trained or tuned on 1 of them" in trt_skin("evaluate", tmp_path, "--split=val")
+
+
+def test_bundles_that_differ_on_what_is_malignant_are_not_compared_on_it(
+    tiny_data, tiny_bundle, tmp_path
+):
+    other = shutil.copytree(tiny_bundle.folder, tmp_path / "other")
+    Bundle.seal(other, replace(tiny_bundle.metadata, malignant=["MEL", "VASC"]))
+    models = ("--model", tiny_bundle.folder, "--against", other)
+    assert "not compared" in trt_skin("evaluate", tiny_data, *models, "-o", tmp_path)
+    compared = json.loads((tmp_path / "evaluation.json").read_text())["against"]["difference"]
+    assert "label.accuracy" in compared and "malignant.auc" not in compared

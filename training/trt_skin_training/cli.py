@@ -129,9 +129,10 @@ def parse_widths(text: str) -> tuple[int, ...]:
 @click.option("--aggregation/--no-aggregation", default=None, help="The ECA aggregation branch.")
 @click.option("--paper-recipe", is_flag=True, help="AFCF-Net's own augmentation and schedule.")
 def segmenter(**options: Any) -> None:
-    """Train AFCF-Net on the masks in DATA: manifests, or public sets' own folders.
+    """Train AFCF-Net on the masks in DATA.
 
-    With --preset khan, train the saliency CNN on the labels.
+    DATA is manifests, or public sets' own folders. With --preset khan, the saliency CNN is
+    trained instead, on the labels.
 
     \b
     Example:

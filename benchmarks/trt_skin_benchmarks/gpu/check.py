@@ -94,7 +94,8 @@ def check(options: argparse.Namespace, scratch: Path) -> list[Outcome]:
 
     def run(part: Part, limit: float, **variables: str) -> Outcome:
         outcome = run_part(part, limit, environment | variables, scratch)
-        print(f"{part.name:<12}{outcome.status:<12}{outcome.seconds:4.0f} s", flush=True)
+        note = part.skip or f"{outcome.seconds:4.0f} s"
+        print(f"{part.name:<12}{outcome.status:<12}{note}", flush=True)
         return outcome
 
     def share(seconds: float, later: list[Part]) -> float:

@@ -48,7 +48,7 @@ class Study:
         if not (run / LAST).exists() or (
             len(Checkpoint.read(run / LAST, config.kind).history) < schedule.epochs
         ):
-            log.info("Training %s", config)
+            log.info("Training a %s into %s", config.kind, run)
             settings = asdict(schedule) | options
             runs.train(config, [data], run, device=self.device, resume=True, **settings)
         return Checkpoint.read(run / LAST, config.kind)

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING
 
 import click
 
-from trt_skin.errors import BackendError, needs_extra
+from trt_skin.errors import BackendError
+from trt_skin.gpu import presence
 
 if TYPE_CHECKING:
     from trt_skin.gpu.engine_file import EngineInfo
@@ -31,7 +32,8 @@ if TYPE_CHECKING:
     "architectures",
     multiple=True,
     metavar="smNN",
-    help="Build with TensorRT for RTX for this architecture, with no GPU; may be repeated.  "
+    help="Build with TensorRT for RTX for this architecture, with no GPU; may be repeated. "
+    "Without -o, one engine covers all from Ampere on.  "
     "[default: this machine's GPU, or else Ampere and later]",
 )
 @click.option("--device", metavar="cuda:N", help="The GPU to build for.  [default: cuda:0]")
@@ -56,8 +58,12 @@ def build(
     """Build a TensorRT engine for each of a bundle's graphs, and print its path."""
     from trt_skin.bundle import Bundle
 
-    with needs_extra("rtx"):
-        from trt_skin_export.engine.build import build_engine, cache_path
+    if not presence.installed("cuda.bindings"):
+        raise BackendError(
+            "building needs TensorRT: add the 'tensorrt' extra on a machine with a GPU, or the "
+            "'rtx' extra on any (in a checkout, pip install '.[rtx]')"
+        )
+    from trt_skin_export.engine.build import build_engine, cache_path
 
     bundle = Bundle.open(model)
     wanted = _target([re.sub(r"^(sm)?_?|\.", "", each.lower()) for each in architectures], device)
@@ -79,11 +85,13 @@ def build(
 
 def _target(numbers: list[str], device: str | None) -> "Target":
     from trt_skin.backends import checked_devices
-    from trt_skin.gpu import presence
     from trt_skin.gpu.device import Gpu
     from trt_skin.gpu.library import RTX, load_library
     from trt_skin_export.engine.build import AMPERE_AND_LATER, Target
 
+    for number in numbers:
+        if not (number.isdecimal() and int(number) >= 75):
+            raise BackendError(f"--arch takes sm75 (Turing) or later, not '{number}': try sm86")
     architectures = [f"sm{number}" for number in numbers]
     if device is not None and (architectures or not device.startswith("cuda")):
         raise BackendError("--device takes cuda:N, and does not go with --arch: give one of them")
@@ -102,7 +110,6 @@ def _target(numbers: list[str], device: str | None) -> "Target":
 
 
 def _require_cache_is_used(target: "Target") -> None:
-    from trt_skin.gpu import presence
     from trt_skin.gpu.library import STANDARD
 
     if target.library.is_rtx and presence.installed(STANDARD):

@@ -27,7 +27,7 @@ head_options = together(
         "--selection",
         type=click.Choice(SELECTIONS),
         help="How the KELM's features are chosen.  "
-        "[default: as in --model; for export, imfo with the khan preset and fisher without]",
+        "[default: fisher, or the preset's or the bundle's own]",
     ),
     click.option(
         "--features", type=POSITIVE, default=1024, help="How many fisher keeps of each backbone."
@@ -35,7 +35,7 @@ head_options = together(
     click.option(
         "--fusion",
         type=click.Choice(FUSIONS),
-        help="Of several backbones.  [default: as in --model, or mmca]",
+        help="Of several backbones.  [default: mmca, or the bundle's own]",
     ),
     click.option("--landmarks", type=POSITIVE, default=512, help="Most landmarks for the KELM."),
     click.option("--overwrite", is_flag=True, help="Replace a bundle that is in the folder."),

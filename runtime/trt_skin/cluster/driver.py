@@ -3,6 +3,7 @@
 import logging
 import os
 import pickle
+import warnings
 from collections.abc import Generator, Iterable, Iterator
 from typing import Any
 
@@ -85,6 +86,8 @@ def _run(job: Job, actors: Actors, work: Iterable[Chunk]) -> Iterator[Report]:
 def _configure() -> None:
     context = ray.data.DataContext.get_current()
     context.execution_no_progress_timeout_s = -1  # a long video reports only at its end
+    # A limit on retries has no other way in.
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
     # The run has its own progress bar, and Ray Data still keeps its log file.
     context.enable_progress_bars = context.print_on_execution_start = False
     for handler in logging.getLogger("ray.data").handlers:

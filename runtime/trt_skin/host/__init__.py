@@ -7,8 +7,8 @@ from numpy.typing import NDArray
 
 from trt_skin.bundle import CONTOUR, LCCHIV
 from trt_skin.errors import needs_extra
-from trt_skin.host.lcchiv import Frame, enhance
 
+Frame = NDArray[np.uint8]
 Segment = Callable[[Sequence[Frame]], NDArray[np.float32]]  # frames → saliency maps
 
 
@@ -16,7 +16,11 @@ class HostSteps:
     """Turns frames into the input of a bundle's last graph."""
 
     def __init__(self, names: Sequence[str]) -> None:
-        self._enhance, self._outline = LCCHIV in names, None
+        self._enhance = self._outline = None
+        if LCCHIV in names:
+            from trt_skin.host.lcchiv import enhance
+
+            self._enhance = enhance
         if CONTOUR in names:
             with needs_extra("saliency"):
                 from trt_skin.host.contour import outline
@@ -24,7 +28,7 @@ class HostSteps:
 
     def __call__(self, frames: Sequence[Frame], segment: Segment) -> list[Frame]:
         """With a contour, each frame comes back unenhanced, with its mask as a fourth channel."""
-        seen = [enhance(frame) if self._enhance else frame for frame in frames]
+        seen = [self._enhance(frame) if self._enhance else frame for frame in frames]
         if self._outline is None:
             return seen
         masks = map(self._outline, segment(seen), seen)

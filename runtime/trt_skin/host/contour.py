@@ -7,7 +7,7 @@ from scipy import ndimage
 from skimage.segmentation import morphological_chan_vese, slic
 
 from trt_skin.errors import BackendError
-from trt_skin.host.lcchiv import Frame
+from trt_skin.host import Frame
 
 Mask = NDArray[np.bool_]
 

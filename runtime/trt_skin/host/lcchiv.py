@@ -4,7 +4,8 @@ import cv2
 import numpy as np
 from numpy.typing import NDArray
 
-Frame = NDArray[np.uint8]
+from trt_skin.host import Frame
+
 Curve = NDArray[np.float64]  # what each of the 256 grey levels becomes
 
 FULL_VARIANCE = 256.0  # a frame with less is changed in proportion, so a blank one stays blank

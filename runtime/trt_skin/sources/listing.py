@@ -54,7 +54,8 @@ class Listing:
     def check_sources(self) -> None:
         """Refuse a call that names nothing. One missing source among others gets an error row."""
         if not any(map(_exists, self._paths)):
-            raise TrtSkinError(f"{describe(self._paths[0])}: {_why_missing(self._paths[0])}")
+            first = self._paths[0]
+            raise TrtSkinError(f"{describe(first) or repr(first)}: {_why_missing(first)}")
 
     def root(self) -> str:
         """The deepest folder that holds every source, which the outputs mirror."""
@@ -143,6 +144,8 @@ def _exists(source: str) -> bool:
 
 
 def _why_missing(source: str) -> str:
+    if not source:
+        return "the source is empty: check the variable that should hold it"
     if is_url(source):
         return "only rtsp:// and rtsps:// addresses are read: download the file first"
     if "*" in source:

@@ -55,6 +55,8 @@ def test_turing_and_the_other_precisions_build(tiny_bundle, tmp_path, precision,
     ("options", "message"),
     [
         (["--arch", "sm90"], "not sm90"),
+        (["--arch", "sm70"], "Turing"),
+        (["--arch", "banana"], "not 'banana'"),
         (["--arch", "sm75", "--precision", "fp32"], "cannot build fp32 for sm75"),
         (["--arch", "sm86", "--device", "cuda:0"], "give one of them"),
         (["--arch", "sm86", "--farm", "fused"], "needs TensorRT 11"),

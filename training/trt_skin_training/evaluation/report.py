@@ -76,17 +76,23 @@ def _breakdown(samples: Sequence[Sample], scored: Scored, column: str) -> dict[s
 
 def _comparison(scored: Scored, rival: Scored) -> dict[str, Any]:
     """Both models meet the same resamples, so the intervals are of paired differences."""
+    first, second = (
+        {c.lower() for c in s.model.bundle.metadata.malignant} for s in (scored, rival)
+    )
+    alike = first == second  # or their malignant figures answer different questions
 
     def differences(weights: Values) -> Figures:
         ours, theirs = (
             figures(s.answers, s.model.bundle.metadata, weights) for s in (scored, rival)
         )
-        return {name: ours[name] - theirs[name] for name in ours if name in theirs}
+        shared = [name for name in ours if name in theirs]
+        return {n: ours[n] - theirs[n] for n in shared if alike or not n.startswith("malignant.")}
 
     gain = scored.ious() - rival.ious()
     return {
         **rival.summary(),
         "difference": estimate(differences, scored.answers.group),
+        "same_malignant_classes": alike,
         "same_label": int(np.sum(scored.labels() == rival.labels())),
         "better_masks": int(np.sum(gain > 0)),
         "worse_masks": int(np.sum(gain < 0)),

@@ -47,7 +47,12 @@ def evaluate(
             for name in [model, *filter(None, [against])]
         ]
         chosen = _chosen(dataset, split)
-        samples = chosen if split in ("train", "val") else _unseen(chosen, dataset, models)
+        unseen = _unseen(chosen, dataset, models)
+        if not (samples := chosen if split in ("train", "val") else unseen):
+            raise TrtSkinError(
+                "the model learnt from all of these ISIC images: score it on others, or give "
+                "--split train or val to score them all the same"
+            )
         samples = _with_columns(samples, by, data if data.is_dir() else data.parent)
         for sample in samples:  # before any slow work
             truth(sample, models[-1].bundle.metadata)
@@ -56,6 +61,7 @@ def evaluate(
         report = {"data": dataset.name, "split": split, "listed": len(dataset.samples)}
         report |= {
             "learnt_from": len(chosen) - len(samples),
+            "learnt_from_but_scored": len(samples) - len(unseen),
             **findings(samples, scored, by, rival),
         }
         if output:
@@ -81,9 +87,7 @@ def _chosen(dataset: Dataset, split: str) -> list[Sample]:
 def _unseen(samples: list[Sample], dataset: Dataset, models: list[trt_skin.Model]) -> list[Sample]:
     numbers = set().union(*(seen_in(model.bundle.metadata.training) for model in models))
     learnt = {sample.group for sample in dataset.samples if sample.isic_number in numbers}
-    if not (unseen := [sample for sample in samples if sample.group not in learnt]):
-        raise TrtSkinError("the model learnt from all of these ISIC images: score it on others")
-    return unseen
+    return [sample for sample in samples if sample.group not in learnt]
 
 
 def _with_columns(samples: list[Sample], wanted: Sequence[str], folder: Path) -> list[Sample]:

@@ -32,6 +32,10 @@ def lines(report: dict[str, Any]) -> Iterator[str]:
     )
     if report["learnt_from"]:
         yield f"Left out, as the model learnt from their lesions: {report['learnt_from']} images"
+    if report["learnt_from_but_scored"]:
+        yield f"The model was trained or tuned on {report['learnt_from_but_scored']} of them"
+    if not report.get("against", {}).get("same_malignant_classes", True):
+        yield "The two bundles count other classes as malignant, so those figures are not compared"
     differences = report.get("against", {}).get("difference", {})
     for title, names in sections(report["figures"]).items():
         yield f"\n{title}"
