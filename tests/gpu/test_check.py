@@ -137,4 +137,4 @@ def test_a_rehearsal_times_the_model_and_claims_no_target(measure):
 
 def test_a_rehearsal_profiles_each_kind_of_block(measure):
     names = " ".join(row["layer"] for row in measure(layers, "--rehearse")["rows"])
-    assert all(kind in names for kind in ("SCFCConv", "FSFConv", "FARM", "Backbone", "Head"))
+    assert all(kind in names for kind in ("SCFCConv", "FSFConv", "FARM", "backbone", "Head"))
