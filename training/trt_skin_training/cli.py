@@ -22,7 +22,9 @@ from trt_skin_training.configs import (
 )
 
 POSITIVE = click.IntRange(min=1)
-DATA = click.argument("data", nargs=-1, required=True, type=click.Path(exists=True, path_type=Path))
+EXISTING = click.Path(exists=True, path_type=Path)
+DATA = click.argument("data", nargs=-1, required=True, type=EXISTING)
+DEVICE = click.option("--device", help="cpu or cuda:N.  [default: a GPU if there is one]")
 
 
 @click.group()
@@ -55,7 +57,7 @@ def run_options(epochs: int, batch_size: int, rate: float) -> Callable[[Any], An
             help="With --init, the default is a fifth of this.",
         ),
         click.option("--seed", type=click.IntRange(min=0), default=0),
-        click.option("--device", help="cpu or cuda:N.  [default: a GPU if there is one]"),
+        DEVICE,
         click.option(
             "--resume", is_flag=True, help="Go on after the last epoch; --epochs may change."
         ),

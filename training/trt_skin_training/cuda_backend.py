@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from trt_skin.backends.base import INPUT, Options, Outputs
+from trt_skin.backends.base import INPUT, Options, output_names
 from trt_skin.bundle import Bundle
 from trt_skin.errors import BackendError
 from trt_skin.gpu.backend import GpuBackend
@@ -52,7 +52,7 @@ class Network:
         pipeline = load_graph(bundle)
         pipeline.set_precision(dtype)
         self.fused_farm = supports_kernel(device) and pipeline.segmenter.config.farm
-        self._device = device
+        self._device, self._outputs = device, output_names(bundle)
         self._pipeline: Any = pipeline.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         torch.cuda.synchronize(device)  # the weights went up on another stream than ours
         self._graphs: list[torch.cuda.CUDAGraph] = []
@@ -91,7 +91,7 @@ class Network:
 
     def compute(self, tensors: dict[str, torch.Tensor]) -> None:
         with torch.no_grad(), without_tf32():
-            for name, result in zip(Outputs._fields, self._pipeline(tensors[INPUT]), strict=False):
+            for name, result in zip(self._outputs, self._pipeline(tensors[INPUT]), strict=True):
                 tensors[name].copy_(result)
 
     def release(self) -> None:

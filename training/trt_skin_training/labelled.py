@@ -15,7 +15,7 @@ from trt_skin_training.configs import ClassifierConfig, SaliencyConfig
 from trt_skin_training.data.dataset import Dataset, class_names, select
 from trt_skin_training.data.flips import balance_by_flips
 from trt_skin_training.data.frames import Frames
-from trt_skin_training.evaluation.figures import auc
+from trt_skin_training.evaluation.figures import auc, balanced_accuracy
 from trt_skin_training.loop import Task, balanced
 
 
@@ -63,7 +63,7 @@ class LabelTask(Task):
         right, present, even = p.argmax(1) == true, np.unique(true), np.ones((1, len(true)))
         return {
             "accuracy": float(right.mean()),
-            "balanced_accuracy": float(np.mean([right[true == c].mean() for c in present])),
+            "balanced_accuracy": balanced_accuracy(right, true),
             "mean_auc": float(np.mean([auc(even, p[:, c], true == c) for c in present])),
             # The log likelihood, weighted as in training: far steadier than a rare class's recall.
             "score": float(np.log(p[np.arange(len(p)), true] + 1e-6) @ balanced(list(true), 0.5)),

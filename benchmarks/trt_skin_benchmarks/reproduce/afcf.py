@@ -27,6 +27,7 @@ VARIANTS = {
 def ablation(study: Study, data: Path, size: int, schedule: Schedule, seeds: int) -> Table:
     (dataset,) = load_for_training([data])
     samples = select([dataset], study.split, "mask")
+    scored = [fingerprint(dataset), study.split]
 
     def counts(network: AFCFNet, seed: int) -> NDArray:
         seeded = replace(schedule, seed=seed)
@@ -34,7 +35,7 @@ def ablation(study: Study, data: Path, size: int, schedule: Schedule, seeds: int
         network.load_state_dict(run.weights)
         return study.array(
             "masks",
-            [weights_digest(run), fingerprint(dataset), study.split],
+            [weights_digest(run), *scored],
             lambda: mask_counts(samples, size, lambda f: network(as_batch([f]))[0].numpy()),
         )
 

@@ -76,7 +76,7 @@ def softmax(p: Problem, c: float) -> Labels:
 @dataclass(frozen=True)
 class Classifier:
     predict: Callable[[Problem, float], Labels]
-    settings: Sequence[float] = (0,)  # the values of C to choose from
+    settings: Sequence[float] = ()  # the values of C to choose from, if it has one
 
 
 CLASSIFIERS = {
@@ -92,11 +92,12 @@ CLASSIFIERS = {
 def predictions(train: Features, new: Features, names: Sequence[str]) -> Labels:
     """Each classifier's labels for `new`. Its setting is chosen on lesions within `train`."""
     fit, score = train.trial(TRIAL, TRIAL)
-    trial, problem, found = Problem(fit, score), Problem(train, new), []
-    for classifier in (CLASSIFIERS[name] for name in names):
-        right = [
-            np.sum(classifier.predict(trial, c) == score.labels.numpy())
-            for c in classifier.settings
-        ]
-        found.append(classifier.predict(problem, classifier.settings[right.index(max(right))]))
-    return np.array(found)
+    trial, problem = Problem(fit, score), Problem(train, new)
+
+    def predict(classifier: Classifier) -> Labels:
+        def right(c: float) -> int:
+            return int(np.sum(classifier.predict(trial, c) == score.labels.numpy()))
+
+        return classifier.predict(problem, max(classifier.settings, key=right, default=0))
+
+    return np.array([predict(CLASSIFIERS[name]) for name in names])

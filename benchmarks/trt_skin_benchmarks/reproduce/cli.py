@@ -10,16 +10,15 @@ import click
 from trt_skin.errors import needs_extra
 from trt_skin.files import write_atomically
 from trt_skin.options import output_option, together
-from trt_skin_training.cli import POSITIVE, show_progress
+from trt_skin_training.cli import DEVICE, EXISTING, POSITIVE, show_progress
 from trt_skin_training.configs import AFCF_SCHEDULE, CLASSIFIER_PRESETS, KHAN_SCHEDULES
 
-EXISTING = click.Path(exists=True, path_type=Path)
 DEFAULTS = {"show_default": True}
 
 study_options = together(
     click.argument("data", type=EXISTING),
     output_option("Folder for the tables, and for the cache that a run resumes from.", True),
-    click.option("--device", help="cpu or cuda:N.  [default: a GPU if there is one]"),
+    DEVICE,
 )
 split_option = click.option(
     "--split", type=click.Choice(["val", "test"]), default="val", help="The split to score."
@@ -127,9 +126,7 @@ def _study(options: dict[str, Any]) -> Any:
 
 def _report(folder: Path, tables: Iterable[object]) -> None:
     context, text = click.get_current_context(), "\n\n".join(map(str, tables))
-    given = {name: value for name, value in context.params.items() if name != "output"}
-    settings = ", ".join(
-        f"{name} {value}" for name, value in sorted(given.items()) if name not in ("data", "masks")
-    )
+    names = sorted(context.params.keys() - {"data", "masks", "output"})
+    settings = ", ".join(f"{name} {context.params[name]}" for name in names)
     write_atomically(folder / f"{context.command.name}.txt", f"{settings}\n\n{text}\n".encode())
     click.echo(text)

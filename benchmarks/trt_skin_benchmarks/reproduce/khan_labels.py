@@ -2,7 +2,6 @@
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
-from functools import partial, reduce
 
 import numpy as np
 import torch
@@ -14,7 +13,9 @@ from trt_skin_benchmarks.reproduce.scores import percent, with_interval
 from trt_skin_benchmarks.reproduce.stages import Stages
 from trt_skin_benchmarks.reproduce.study import log
 from trt_skin_benchmarks.tables import Table
+from trt_skin_training.evaluation.figures import balanced_accuracy
 from trt_skin_training.features import Features
+from trt_skin_training.selection import columns_of
 from trt_skin_training.selection.mmca import mmca
 from trt_skin_training.selection.moths import moth_flame
 
@@ -24,8 +25,7 @@ class Experiment:
 
     def __init__(self, stages: Stages, name: str, train: Features, new: Features) -> None:
         self._study, self._key, self.train, self.new = stages.study, [stages.key, name], train, new
-        parts = torch.arange(sum(stages.sizes)).split(stages.sizes)
-        self.parts = list(zip(stages.config.backbones, parts, strict=True))
+        self.parts = list(zip(stages.config.backbones, columns_of(stages.sizes), strict=True))
 
     def selected(self, part: Tensor, improved: bool) -> Tensor:
         def search() -> NDArray:
@@ -34,9 +34,6 @@ class Experiment:
 
         key = [self._key, part.tolist(), improved]
         return torch.from_numpy(self._study.array("selection", key, search))
-
-    def fused(self, chosen: Sequence[Tensor]) -> Tensor:
-        return reduce(partial(mmca, self.train.values), chosen)
 
     def right(self, columns: Tensor, classifiers: Sequence[str]) -> NDArray[np.bool_]:
         """Whether each classifier is right about each new image."""
@@ -47,10 +44,6 @@ class Experiment:
 
         key = [self._key, columns.tolist(), list(classifiers), self.new.groups.tolist()]
         return self._study.array("labels", key, classify) == self.new.labels.numpy()
-
-    def balanced(self, right: NDArray[np.bool_]) -> float:
-        labels = self.new.labels.numpy()
-        return float(np.mean([right[labels == label].mean() for label in np.unique(labels)]))
 
 
 def classification(stages: Stages) -> Iterator[Table]:
@@ -69,19 +62,19 @@ def classification(stages: Stages) -> Iterator[Table]:
         sets |= {f"{name}, IMFO": kept[-1], f"{name}, random": at_random(part, kept[-1])}
         pairs += [(f"{name}, IMFO", other) for other in (name, f"{name}, MFO", f"{name}, random")]
     if len(kept) > 1:
-        everything, fused = torch.arange(sum(stages.sizes)), experiment.fused(kept)
+        everything, fused = torch.arange(sum(stages.sizes)), mmca(train.values, *kept)
         sets |= {"Joined": everything, "Joined, IMFO": torch.cat(kept)}
         sets |= {"Fused: IMFO and MMCA": fused, "Joined, random": at_random(everything, fused)}
         plain = [sets[f"{name}, MFO"] for name, _ in experiment.parts]
-        sets |= {"Fused: MFO and MMCA": experiment.fused(plain)}
+        sets |= {"Fused: MFO and MMCA": mmca(train.values, *plain)}
         others = ("Joined", "Joined, IMFO", "Joined, random", "Fused: MFO and MMCA")
         pairs += [("Fused: IMFO and MMCA", other) for other in others]
 
-    names = list(CLASSIFIERS)
+    names, true = list(CLASSIFIERS), new.labels.numpy()
     right = {name: experiment.right(columns, names) for name, columns in sets.items()}
     rows = [
         [name, str(len(sets[name]))]
-        + [f"{percent(each.mean())} / {percent(experiment.balanced(each))}" for each in found]
+        + [f"{percent(each.mean())} / {percent(balanced_accuracy(each, true))}" for each in found]
         for name, found in right.items()
     ]
     title = f"Accuracy / balanced accuracy on {stages.study.split} ({len(new)}), %"
@@ -108,9 +101,10 @@ def leakage(stages: Stages) -> Table:
         train = replace(pool, groups=unit)[first]
         experiment = Experiment(stages, name, train, pool[~first])
         kept = [experiment.selected(part, improved=True) for _, part in experiment.parts]
-        (right,) = experiment.right(experiment.fused(kept), ["KELM"])
+        (right,) = experiment.right(mmca(train.values, *kept), ["KELM"])
         seen = [np.isin(each[~first], each[first]).mean() for each in (images, pool.groups)]
         accuracy = with_interval(right, pool.groups[~first])
-        rows.append([name, *map(percent, seen), accuracy, percent(experiment.balanced(right))])
+        balanced = balanced_accuracy(right, experiment.new.labels.numpy())
+        rows.append([name, *map(percent, seen), accuracy, percent(balanced)])
     header = ["Image seen in training", "Lesion seen", "Accuracy", "Balanced accuracy"]
     return Table([f"50/50 split of {len(pool)} balanced images, %", *header], rows)

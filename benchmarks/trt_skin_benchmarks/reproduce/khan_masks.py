@@ -25,10 +25,11 @@ def segmentation(stages: Stages, datasets: Sequence[Dataset]) -> Table:
     for dataset in datasets:
         samples = select([dataset], study.split, "mask")
         groups, counts = [sample.group for sample in samples], {}
+        scored = [fingerprint(dataset), study.split]
         for name, saliency in variants.items():
-            size, key = saliency.network.config.frame_size, [saliency.key, fingerprint(dataset)]
+            size = saliency.network.config.frame_size
             compute = partial(mask_counts, samples, size, partial(_logits, saliency))
-            counts[name] = study.array("masks", [*key, study.split], compute)
+            counts[name] = study.array("masks", [saliency.key, *scored], compute)
         tp, fp, fn, tn = counts["without"].T
         counts["an empty mask"] = np.stack([0 * tp, 0 * fp, tp + fn, fp + tn], 1)
         plain = overlap(counts["without"])["iou"]

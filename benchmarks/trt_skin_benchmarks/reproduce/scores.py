@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from trt_skin.backends.base import Floats, Frame
 from trt_skin.masks import full_mask
-from trt_skin_training.data.frames import check_shape, frame_of, read_mask
+from trt_skin_training.data.frames import frame_of, true_mask
 from trt_skin_training.data.samples import Sample
 from trt_skin_training.evaluation.bootstrap import estimate
 from trt_skin_training.evaluation.figures import mean
@@ -18,9 +18,8 @@ def mask_counts(samples: Sequence[Sample], size: int, logits: Callable[[Frame], 
     """`pixel_counts` for each image, at the true mask's own size."""
     counts = []
     for sample in samples:
-        assert sample.mask is not None
-        decoded, true = frame_of(sample, size), read_mask(sample.mask)
-        check_shape(sample, true, decoded.width, decoded.height)
+        decoded = frame_of(sample, size)
+        true = true_mask(sample, decoded.width, decoded.height)
         found = full_mask(logits(decoded.frame), decoded.width, decoded.height)
         counts.append(pixel_counts(found, true))
     return np.array(counts)

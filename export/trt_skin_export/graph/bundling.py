@@ -72,14 +72,15 @@ def refit(base: Bundle, request: Request) -> Bundle:
 
 def traced(extractor: Extractor) -> list[onnx.ModelProto]:
     """The bundle's graphs in the order that they run, with no head yet."""
-    config, graphs = extractor.segmenter.config, [trace_extractor(extractor)]
+    config, model = extractor.segmenter.config, trace_extractor(extractor)
+    narrow_weights(model.graph)
     if isinstance(config, SaliencyConfig):
-        graphs.insert(0, trace_segment(Segment(extractor.segmenter)))
-    for model in graphs:
-        narrow_weights(model.graph)
-    if not isinstance(config, SaliencyConfig) and config.farm:
-        attach_body(graphs[0], config.size // config.strides[-1], OPSET)
-    return graphs
+        segment = trace_segment(Segment(extractor.segmenter))
+        narrow_weights(segment.graph)
+        return [segment, model]
+    if config.farm:
+        attach_body(model, config.size // config.strides[-1], OPSET)
+    return [model]
 
 
 def _extractor(segmenter: Checkpoint, classifier: Checkpoint) -> Extractor:
@@ -142,9 +143,9 @@ class _Maker:
         folds = torch.tensor(folds_of(samples + self.val, FOLDS)) if folded else None
         before = {"selection": config.selection, "fusion": FUSIONS[0]} | training.get("head", {})
         choices = {name: getattr(request, name) or before[name] for name in ("selection", "fusion")}
-        select = Selection(sizes, choices["selection"], request.features, choices["fusion"])
+        selection = Selection(sizes, choices["selection"], request.features, choices["fusion"])
         malignant = [self.classes.index(name) for name in self.malignant]
-        fit = fit_head(train, val, malignant, select, request.landmarks, folds)
+        fit = fit_head(train, val, malignant, selection, request.landmarks, folds)
         head = trace_head(fit.head)
         narrow_weights(head.graph)
         data = [dataset.summary() for dataset in self.datasets]

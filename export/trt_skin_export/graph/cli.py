@@ -8,10 +8,8 @@ import click
 from trt_skin.bundle import Bundle
 from trt_skin.errors import needs_extra
 from trt_skin.options import output_option, together
-from trt_skin_training.cli import DATA, POSITIVE
+from trt_skin_training.cli import DATA, EXISTING, POSITIVE
 from trt_skin_training.configs import FUSIONS, SELECTIONS
-
-EXISTING = click.Path(exists=True, path_type=Path)
 
 head_options = together(
     DATA,

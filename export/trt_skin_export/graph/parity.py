@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trt_skin.backends.base import Frame, Options, Outputs
+from trt_skin.backends.base import Frame, Options, output_names
 from trt_skin.backends.onnxruntime import OnnxRuntimeBackend
 from trt_skin.bundle import Bundle
 from trt_skin.errors import BundleError
@@ -27,7 +27,8 @@ def check_parity(bundle: Bundle, frames: NDArray[np.uint8]) -> float:
         backend = OnnxRuntimeBackend(part, Options())
         for count in (len(inputs), 1):
             found = backend.run(inputs[:count])
-            differences.extend(map(_difference, Outputs._fields, found, expected))
+            for name, theirs in zip(output_names(part), expected, strict=True):
+                differences.append(_difference(name, getattr(found, name), theirs[:count]))
         return expected[0]
 
     steps = HostSteps(bundle.metadata.host_steps)
@@ -36,7 +37,7 @@ def check_parity(bundle: Bundle, frames: NDArray[np.uint8]) -> float:
 
 
 def _difference(name: str, ours: NDArray[np.float32], theirs: NDArray[np.float32]) -> float:
-    ours, theirs = (each[: len(ours)].reshape(len(ours), -1) for each in (ours, theirs))
+    ours, theirs = (each.reshape(len(theirs), -1) for each in (ours, theirs))
     difference = (np.abs(ours - theirs).max(1) / np.abs(theirs).max(1, initial=1)).max()
     if not difference <= TOLERANCE:  # also true of NaN
         raise BundleError(

@@ -28,6 +28,10 @@ class DeviceFrame(ABC):
 AnyFrame = Frame | DeviceFrame
 
 
+def on_host(frame: AnyFrame) -> Frame:
+    return frame.to_host() if isinstance(frame, DeviceFrame) else frame
+
+
 Floats = NDArray[np.float32]
 _ABSENT: Floats = np.zeros(0, np.float32)
 

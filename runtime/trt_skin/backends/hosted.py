@@ -1,9 +1,9 @@
 """A back end for each of a bundle's graphs, with its host steps around them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
-from trt_skin.backends.base import AnyFrame, Backend, DeviceFrame, Frame, Outputs
+from trt_skin.backends.base import AnyFrame, Backend, Frame, Outputs, on_host
 from trt_skin.backends.cpu import core_count
 from trt_skin.host import HostSteps
 
@@ -18,12 +18,10 @@ class HostedBackend(Backend):
         self.lanes = max(self._last.lanes, core_count())  # the steps take a core each
 
     def run(self, frames: Sequence[AnyFrame]) -> Outputs:
-        fed = self._steps(_on_host(frames), lambda seen: self._first.run(seen).mask_logits)
-        return self._last.run(fed)
+        return self._last.run(self._fed(frames, self._first.run))
 
     def run_alone(self, frames: Sequence[AnyFrame]) -> Outputs:
-        fed = self._steps(_on_host(frames), lambda seen: self._first.run_alone(seen).mask_logits)
-        return self._last.run_alone(fed)
+        return self._last.run_alone(self._fed(frames, self._first.run_alone))
 
     def frame_from_device(self, array: Any) -> tuple[Any, int, int]:
         return self._first.frame_from_device(array)
@@ -40,6 +38,7 @@ class HostedBackend(Backend):
             return f"{self._last}, after LCcHIV on the host"
         return f"{self.name} on {self.device}, {self.precision}, with the contour on the host"
 
-
-def _on_host(frames: Sequence[AnyFrame]) -> list[Frame]:
-    return [frame.to_host() if isinstance(frame, DeviceFrame) else frame for frame in frames]
+    def _fed(
+        self, frames: Sequence[AnyFrame], segment: Callable[[Sequence[Frame]], Outputs]
+    ) -> list[Frame]:
+        return self._steps(list(map(on_host, frames)), lambda seen: segment(seen).mask_logits)

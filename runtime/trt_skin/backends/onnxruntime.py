@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 
-from trt_skin.backends.base import INPUT, Backend, Frame, Options, Outputs
+from trt_skin.backends.base import INPUT, Backend, Frame, Options, Outputs, output_names
 from trt_skin.backends.cpu import THREADS_ALONE, core_count
 from trt_skin.bundle import Bundle
 from trt_skin.errors import BackendError
@@ -57,6 +57,7 @@ class OnnxRuntimeBackend(Backend):
                 f"onnxruntime has no {self.precision} on {self.device}: "
                 f"choose from {', '.join(offered)}"
             )
+        self._outputs = output_names(bundle)
         self._graph: Path | bytes = bundle.graph_path
         if self.precision != "fp32":
             self._graph = load_plugin("services", "derive_graph")(bundle, self.precision)
@@ -73,11 +74,10 @@ class OnnxRuntimeBackend(Backend):
         return cpu_session(self._graph, min(self.lanes, THREADS_ALONE)) if alone else self._session
 
     def run(self, frames: Sequence[Frame]) -> Outputs:
-        return _run(self._session, frames)
+        return self._run(self._session, frames)
 
     def run_alone(self, frames: Sequence[Frame]) -> Outputs:
-        return _run(self._wide_session, frames)
+        return self._run(self._wide_session, frames)
 
-
-def _run(session: ort.InferenceSession, frames: Sequence[Frame]) -> Outputs:
-    return Outputs(*session.run(None, {INPUT: np.stack(frames)}))
+    def _run(self, session: ort.InferenceSession, frames: Sequence[Frame]) -> Outputs:
+        return Outputs(*session.run(self._outputs, {INPUT: np.stack(frames)}))

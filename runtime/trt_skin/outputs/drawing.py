@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 
-from trt_skin.backends.base import DeviceFrame
+from trt_skin.backends.base import AnyFrame, on_host
 from trt_skin.decode import read_picture
 from trt_skin.decode.picture import Pixels, shrink
 from trt_skin.errors import ImageError
@@ -28,12 +28,12 @@ def overlay(content: Any, result: Result) -> bytes:
     return _jpeg(pixels, 90)
 
 
-def thumbnail(frame: Pixels | DeviceFrame, result: Result) -> bytes:
+def thumbnail(frame: AnyFrame, result: Result) -> bytes:
     """A small JPEG in the image's proportions, made from the frame to spare a second decoding."""
     assert result.width and result.height
     scale = _THUMBNAIL_SIZE / max(result.width, result.height)
     size = [max(1, round(side * scale)) for side in (result.width, result.height)]
-    pixels = shrink(frame.to_host() if isinstance(frame, DeviceFrame) else frame, *size)
+    pixels = shrink(on_host(frame), *size)
     _draw_outline(pixels, result)
     return _jpeg(pixels, 70, cv2.IMWRITE_JPEG_OPTIMIZE, 1)
 

@@ -41,7 +41,7 @@ def test_it_outlines_without_having_seen_a_mask_and_classifies(khan_bundle, back
         blank = np.random.default_rng(0).normal((220, 175, 160), 2, (72, 96, 3)).astype(np.uint8)
         assert model.predict(blank).status == "no_lesion"
     assert [result.label for result in results] == LABELS
-    assert min(iou(r.mask, mask > 0) for r, (_, mask) in zip(results, DRAWN, strict=True)) > 0.75
+    assert min(iou(r.mask, mask > 0) for r, (_, mask) in zip(results, DRAWN, strict=True)) > 0.8
 
 
 def test_the_skin_is_blacked_out_before_the_backbones(khan_bundle):

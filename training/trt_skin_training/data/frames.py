@@ -75,15 +75,18 @@ class Frames:
         decoded = frame_of(sample, size)
         self.images[index] = enhance(decoded.frame) if self._lcchiv else decoded.frame
         if sample.mask:
-            mask = read_mask(sample.mask)
-            check_shape(sample, mask, decoded.width, decoded.height)
+            mask = true_mask(sample, decoded.width, decoded.height)
             grey = flipped(mask, sample.view).astype(np.uint8) * 255
             self.masks[index] = cv2.resize(grey, (size, size), interpolation=cv2.INTER_AREA)
 
 
-def check_shape(sample: Sample, mask: NDArray[np.bool_], width: int, height: int) -> None:
+def true_mask(sample: Sample, width: int, height: int) -> NDArray[np.bool_]:
+    """The mask of a sample that has one, which must be of its upright image's size."""
+    assert sample.mask is not None
+    mask = read_mask(sample.mask)
     if mask.shape != (height, width):
         raise ImageError(
             f"the mask {sample.mask} is {mask.shape[1]}×{mask.shape[0]}, but its upright image "
             f"is {width}×{height}: save both at one size and orientation"
         )
+    return mask

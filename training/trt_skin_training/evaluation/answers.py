@@ -12,7 +12,7 @@ from trt_skin.bundle import Metadata
 from trt_skin.errors import ImageError, TrtSkinError
 from trt_skin.model import Work
 from trt_skin.sources import Item
-from trt_skin_training.data.frames import check_shape, read_mask
+from trt_skin_training.data.frames import true_mask
 from trt_skin_training.data.samples import Sample
 from trt_skin_training.evaluation.overlap import pixel_counts
 
@@ -62,9 +62,7 @@ def answer(model: Model, samples: Sequence[Sample]) -> Answers:
 def _counts(result: Result, sample: Sample) -> NDArray[np.float64]:
     if sample.mask is None or result.mask is None:
         return np.zeros(4)
-    true = read_mask(sample.mask)
-    check_shape(sample, true, *result.mask.shape[::-1])
-    return pixel_counts(result.mask, true)
+    return pixel_counts(result.mask, true_mask(sample, *result.mask.shape[::-1]))
 
 
 def truth(sample: Sample, metadata: Metadata) -> tuple[int, int]:

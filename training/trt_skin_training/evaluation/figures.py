@@ -33,6 +33,11 @@ def mean(weights: Values, values: NDArray, among: NDArray | None = None) -> Valu
     return weights @ (values * counted) / (weights @ counted)
 
 
+def balanced_accuracy(right: NDArray[np.bool_], true: NDArray[np.int64]) -> float:
+    """For one set of images, with no resampling."""
+    return float(np.mean([right[true == label].mean() for label in np.unique(true)]))
+
+
 def auc(weights: Values, scores: Values, positive: NDArray[np.bool_]) -> Values:
     """How often a positive image outscores a negative one, with ties counted as half."""
     order = np.argsort(scores)

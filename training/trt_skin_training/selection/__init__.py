@@ -2,7 +2,6 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import reduce
 
 import torch
 from torch import Tensor
@@ -11,6 +10,11 @@ from trt_skin.errors import needs_extra
 from trt_skin_training.features import Features
 from trt_skin_training.selection.fisher import fisher
 from trt_skin_training.selection.mmca import mmca
+
+
+def columns_of(sizes: Sequence[int]) -> Sequence[Tensor]:
+    """Where each backbone's features lie among them all."""
+    return torch.arange(sum(sizes)).split(list(sizes))
 
 
 @dataclass(frozen=True)
@@ -23,11 +27,8 @@ class Selection:
     fusion: str = "mmca"
 
     def __call__(self, train: Features) -> Tensor:
-        parts = torch.arange(sum(self.sizes)).split(list(self.sizes))
-        chosen = [part[self._among(train.columns(part))] for part in parts]
-        if self.fusion == "concatenate":
-            return torch.cat(chosen)
-        return reduce(lambda first, second: mmca(train.values, first, second), chosen)
+        chosen = [part[self._among(train.columns(part))] for part in columns_of(self.sizes)]
+        return torch.cat(chosen) if self.fusion == "concatenate" else mmca(train.values, *chosen)
 
     def _among(self, train: Features) -> Tensor:
         if self.method == "fisher":
