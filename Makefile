@@ -1,6 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
 EXTRAS := $(if $(filter x86_64,$(shell uname -m)),[openvino])
+# uv makes the environment, and fetches the Python of .python-version where that is missing.
+UV := $(or $(shell uv --version > /dev/null 2>&1 && echo uv),.uv/bin/uv)
 
 .PHONY: demo dev test lint gpu-check
 
@@ -26,13 +28,17 @@ gpu-check:
 		$(if $(IMAGES),--images "$(IMAGES)") $(if $(MODEL),--model "$(MODEL)") \
 		$(if $(ONLY),--only $(ONLY)) $(if $(LIMIT),--seconds $(LIMIT)) $(if $(REHEARSE),--rehearse)
 
-$(BIN)/pip:
-	$(PYTHON) -m venv .venv
+.uv/bin/uv:
+	$(PYTHON) -m pip install --quiet --target .uv uv
 
-.venv/runtime: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.$(EXTRAS)'
+.venv/python: .python-version | $(filter .uv/%,$(UV))
+	$(UV) venv --quiet --clear --seed .venv
 	touch $@
 
-.venv/dev: pyproject.toml | $(BIN)/pip
-	$(BIN)/pip install --quiet --editable '.[dev]'
+.venv/runtime: pyproject.toml .venv/python
+	$(UV) pip install --quiet --python .venv --editable '.$(EXTRAS)'
+	touch $@
+
+.venv/dev: pyproject.toml .venv/python
+	$(UV) pip install --quiet --python .venv --editable '.[dev]'
 	touch $@

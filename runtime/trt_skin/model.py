@@ -5,7 +5,7 @@ from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, Self, TypeVar
+from typing import Any, Self
 
 from trt_skin.backends import open_backend
 from trt_skin.backends.base import Backend, Outputs
@@ -16,8 +16,6 @@ from trt_skin.errors import ImageError, TrtSkinError
 from trt_skin.pipeline import Pipeline, Stages
 from trt_skin.result import Result
 from trt_skin.sources import Item, Listing, describe
-
-T = TypeVar("T")
 
 
 def load(
@@ -78,7 +76,7 @@ class Model:
         listing = Listing(sources, watch=watch)
         return self.process(listing.items(), lambda work: work.result, listing, bgr=bgr)
 
-    def process(
+    def process[T](
         self,
         items: Iterator[Item],
         finish: Callable[[Work], T],

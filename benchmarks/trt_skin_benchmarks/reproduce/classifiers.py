@@ -70,7 +70,11 @@ def knn(p: Problem, _: float) -> Labels:
 
 def softmax(p: Problem, c: float) -> Labels:
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return LogisticRegression(C=c).fit(p.x.numpy(), p.labels.numpy()).predict(p.new.numpy())
+        return (
+            LogisticRegression(alpha=1 / c)
+            .fit(p.x.numpy(), p.labels.numpy())
+            .predict(p.new.numpy())
+        )
 
 
 @dataclass(frozen=True)

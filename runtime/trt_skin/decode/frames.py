@@ -5,7 +5,7 @@ import os
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
-from typing import IO, Any, TypeAlias
+from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
@@ -17,9 +17,7 @@ from trt_skin.decode.formats import HEAD_SIZE, format_of
 from trt_skin.decode.picture import TOO_LARGE, Picture, Spacing, shrink
 from trt_skin.errors import ImageError, TrtSkinError
 
-ImageSource: TypeAlias = (
-    str | os.PathLike[str] | bytes | IO[bytes] | NDArray[Any] | Image.Image | Picture
-)
+type ImageSource = str | os.PathLike[str] | bytes | IO[bytes] | NDArray[Any] | Image.Image | Picture
 
 _READ_AT_ONCE = 32 << 20  # a larger file shows its header before the rest is read
 

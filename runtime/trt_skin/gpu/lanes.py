@@ -3,7 +3,7 @@
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
 from queue import SimpleQueue
-from typing import Generic, Protocol, TypeVar
+from typing import Protocol
 
 from trt_skin.errors import BackendError
 from trt_skin.gpu.device import CudaError, Device, Stream
@@ -13,10 +13,7 @@ class Lane(Protocol):
     stream: Stream
 
 
-L = TypeVar("L", bound=Lane)
-
-
-class Lanes(Generic[L]):
+class Lanes[L: Lane]:
     def __init__(self, device: Device, lanes: Sequence[L]) -> None:
         self._device = device
         self._count = len(lanes)

@@ -18,7 +18,7 @@ _LEVELS = np.arange(256.0)
 def enhance(frame: Frame) -> Frame:
     """Pull the lesion's grey levels and the skin's apart. Each pixel keeps its hue."""
     grey = cv2.cvtColor(frame, cv2.COLOR_RGB2GRAY)
-    share = np.bincount(grey.ravel(), minlength=256) / grey.size
+    share = np.bincount(np.asarray(grey, np.uint8).ravel(), minlength=256) / grey.size
     threshold = cv2.threshold(grey, 0, 255, cv2.THRESH_OTSU)[0]
     lesion = threshold >= _LEVELS
     variance = share @ _LEVELS**2 - (share @ _LEVELS) ** 2
