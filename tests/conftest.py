@@ -12,8 +12,8 @@ from tests.tiny import (
     trt_skin,
     write_dataset,
 )
+from trt_skin.backends.cuda.presence import gpu_count
 from trt_skin.bundle import Bundle
-from trt_skin.gpu.presence import gpu_count
 
 # On a busy machine, OpenMP threads that spin for each other slow tiny networks a hundredfold.
 os.environ.setdefault("OMP_NUM_THREADS", "1")

@@ -10,7 +10,7 @@ import click
 import pytest
 
 from tests.tiny import trt_skin, write_dataset
-from trt_skin.cli import main
+from trt_skin.cli.main import main
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]

@@ -6,7 +6,7 @@ import cv2
 import numpy as np
 from click.testing import CliRunner
 
-from trt_skin.cli import main
+from trt_skin.cli.main import main
 
 COLOURS = {"MEL": (40, 40, 110), "NV": (120, 70, 30), "VASC": (170, 20, 90)}
 _COMMON = ["--frame-size=64", "--batch-size=8", "--learning-rate=0.01", "--device=cpu"]
@@ -37,7 +37,7 @@ def trt_skin(*arguments, status=0):
 
 
 def short_search(iterations=2):
-    return mock.patch("trt_skin_training.selection.moths.ITERATIONS", iterations)
+    return mock.patch("trt_skin_training.head.selection.moths.ITERATIONS", iterations)
 
 
 def draw(rng, label):

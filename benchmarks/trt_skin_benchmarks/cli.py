@@ -8,9 +8,9 @@ from typing import Any
 import click
 
 import trt_skin
+from trt_skin.cli.options import model_options, output_option
 from trt_skin.errors import TrtSkinError
 from trt_skin.files import write_atomically
-from trt_skin.options import model_options, output_option
 
 
 @click.command(context_settings={"show_default": True})

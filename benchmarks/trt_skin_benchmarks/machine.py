@@ -7,7 +7,7 @@ import subprocess
 from importlib.metadata import distributions
 from pathlib import Path
 
-from trt_skin.backends.cpu import core_count
+from trt_skin.system import core_count
 
 _PACKAGES = re.compile(
     r"trt.skin|numpy|pillow|simplejpeg|opencv.*|onnxruntime.*|openvino|torch|tensorrt(.rtx)?"

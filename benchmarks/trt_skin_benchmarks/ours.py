@@ -8,25 +8,26 @@ from itertools import cycle, islice
 from pathlib import Path
 from typing import Any
 
-from trt_skin import Model, Result, run
-from trt_skin.command import as_a_command
+from trt_skin import Model, Result
+from trt_skin.cli import run
+from trt_skin.cli.process import as_a_command
 from trt_skin.decode import read_frame, read_picture
 from trt_skin.errors import TrtSkinError
-from trt_skin.mask_png import encode_mask
-from trt_skin.masks import Runs
-from trt_skin.measures import measure
-from trt_skin.outputs.settings import Settings
+from trt_skin.masks.measures import measure
+from trt_skin.masks.png import encode_mask
+from trt_skin.masks.runs import Runs
+from trt_skin.outputs.options import OutputOptions
 from trt_skin.sources import Listing
 from trt_skin_benchmarks.timing import milliseconds_each, percentiles, seconds
 
 BATCHES = (1, 2, 4, 8, 16, 32)
 
 
-def infer(model: Model, folder: Path, output: Path, settings: Settings | None = None) -> None:
+def infer(model: Model, folder: Path, output: Path, settings: OutputOptions | None = None) -> None:
     """What `trt-skin infer FOLDER -o OUTPUT` does once its model is loaded."""
     with as_a_command():
         logging.getLogger("trt_skin").setLevel(logging.WARNING)
-        settings = settings or Settings()
+        settings = settings or OutputOptions()
         job = run.in_this_process(model, settings), model.bundle, Listing(folder), settings
         if failed := run.fill_folder(*job, (0, 1), output, "new"):
             raise TrtSkinError(f"{failed} files could not be read: time others")
@@ -75,15 +76,19 @@ def by_batch(model: Model, file: Path, span: float) -> dict[int, float]:
     backend = model.backend
     frame = read_frame(file, model.bundle.metadata.frame_size).frame
     rates = {}
-    with ThreadPoolExecutor(backend.lanes) as pool:
+    with ThreadPoolExecutor(backend.concurrency) as pool:
 
         def run_all(batch: int, calls: int) -> None:
             list(pool.map(backend.run, islice(cycle([[frame] * batch]), calls)))
 
         for batch in sorted({*BATCHES, backend.batch_size}):
-            run_all(batch, backend.lanes)
-            calls = backend.lanes * max(1, round(span / 2 / seconds(run_all, batch, backend.lanes)))
+            run_all(batch, backend.concurrency)
+            calls = backend.concurrency * max(
+                1, round(span / 2 / seconds(run_all, batch, backend.concurrency))
+            )
             rates[batch] = batch * calls / seconds(run_all, batch, calls)
-            if batch >= backend.batch_size and batch * backend.lanes / rates[batch] > max(span, 1):
+            if batch >= backend.batch_size and batch * backend.concurrency / rates[batch] > max(
+                span, 1
+            ):
                 break  # a slow model would spend minutes on batches that it never runs
     return rates

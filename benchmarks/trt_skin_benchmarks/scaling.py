@@ -18,10 +18,10 @@ from typing import Any
 
 import click
 
-from trt_skin import layout
-from trt_skin.backends import NAMES
+from trt_skin.backends.select import NAMES
 from trt_skin.errors import TrtSkinError, needs_extra
 from trt_skin.files import write_atomically
+from trt_skin.outputs import layout
 from trt_skin_benchmarks import machine
 from trt_skin_benchmarks.process import COMMAND
 from trt_skin_benchmarks.timing import ratio

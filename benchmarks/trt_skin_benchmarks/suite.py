@@ -15,7 +15,7 @@ import cv2
 
 from trt_skin import Model
 from trt_skin.errors import TrtSkinError, needs_extra
-from trt_skin.outputs.settings import Settings
+from trt_skin.outputs.options import OutputOptions
 from trt_skin_benchmarks import machine, ours, process, targets
 from trt_skin_benchmarks.rivals.script import Rival
 from trt_skin_benchmarks.timing import Trial, interleave, ratio, seconds
@@ -67,7 +67,7 @@ class Suite:
         model, files = self.model, workload.files
         jobs: dict[str, Job] = {
             OURS: partial(ours.infer, model),
-            f"{OURS} --no-masks": partial(ours.infer, model, settings=Settings(masks=False)),
+            f"{OURS} --no-masks": partial(ours.infer, model, settings=OutputOptions(masks=False)),
             "trt-skin stream()": partial(ours.stream, model),
         }
         jobs |= {rival.name: rival.run for rival in rivals}

@@ -11,7 +11,7 @@ from pathlib import Path
 import cv2
 import numpy as np
 
-from trt_skin import samples
+from trt_skin import synthetic
 from trt_skin.decode import read_frame
 from trt_skin.errors import ImageError, TrtSkinError
 from trt_skin.sources import Listing
@@ -75,7 +75,7 @@ def _copied(sources: Sequence[str], scratch: Path) -> list[Path]:
 def _generated(scratch: Path) -> list[Path]:
     files = []
     for seed, (width, height) in enumerate(_GENERATED):
-        pixels = cv2.resize(samples.draw(seed, 600, 450)[0], (width, height))
+        pixels = cv2.resize(synthetic.draw(seed, 600, 450)[0], (width, height))
         # Sensor noise keeps a large file as costly to decode as a camera's.
         noise = np.random.default_rng(seed).integers(0, 5, pixels.shape, np.uint8)
         files.append(scratch / f"{seed}.jpg")

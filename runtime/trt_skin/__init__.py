@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 from trt_skin.errors import ImageError, TrtSkinError
 
 if TYPE_CHECKING:
-    from trt_skin.measures import Measures
+    from trt_skin.masks.measures import Measures
     from trt_skin.model import Model, load
     from trt_skin.result import Result
 
@@ -21,7 +21,7 @@ __all__ = ["ImageError", "Measures", "Model", "Result", "TrtSkinError", "load"]
 os.environ.setdefault("ORT_DISABLE_TELEMETRY", "1")
 
 # Imported at first use, so that `trt-skin --help` does not wait for NumPy.
-_HOMES = {"Measures": "measures", "Model": "model", "Result": "result", "load": "model"}
+_HOMES = {"Measures": "masks.measures", "Model": "model", "Result": "result", "load": "model"}
 
 
 def __getattr__(name: str) -> Any:

@@ -1,5 +1,5 @@
 """`python -m trt_skin` is the `trt-skin` command."""
 
-from trt_skin.cli import main
+from trt_skin.cli.main import main
 
 main(prog_name="trt-skin")

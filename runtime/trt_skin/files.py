@@ -54,10 +54,3 @@ def write_atomically(path: Path | str, content: bytes, temporary_name: str | Non
 def sha256(path: Path) -> str:
     with path.open("rb") as file:
         return hashlib.file_digest(file, "sha256").hexdigest()
-
-
-def cache_folder() -> Path:
-    """Where engines and other files that can be rebuilt are kept."""
-    if folder := os.environ.get("TRT_SKIN_CACHE"):
-        return Path(folder)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "trt-skin"

@@ -7,15 +7,15 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any, Self
 
-from trt_skin.backends import open_backend
 from trt_skin.backends.base import Backend, Outputs
+from trt_skin.backends.select import open_backend
 from trt_skin.bundle import Bundle
 from trt_skin.decode import ImageSource, read_frame
-from trt_skin.decode.frames import plain_jpeg
+from trt_skin.decode.read import plain_jpeg
 from trt_skin.errors import ImageError, TrtSkinError
-from trt_skin.pipeline import Pipeline, Stages
 from trt_skin.result import Result
 from trt_skin.sources import Item, Listing, describe
+from trt_skin.streaming import Pipeline, Stages
 
 
 def load(
@@ -108,7 +108,7 @@ class Model:
         pipeline = Pipeline(
             items,
             Stages(prepare, partial(self._run, run=run), finish),
-            lanes=backend.lanes,
+            concurrency=backend.concurrency,
             batch_size=backend.batch_size,
             pace=listing.pace if listing else "waiting",
             stop=listing.stop if listing else None,

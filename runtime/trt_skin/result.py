@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from trt_skin.backends.base import Outputs
 from trt_skin.bundle import Metadata
 from trt_skin.decode.picture import Spacing
-from trt_skin.masks import Runs
-from trt_skin.measures import Measures, measure
+from trt_skin.masks.measures import Measures, measure
+from trt_skin.masks.runs import Runs
 
 Status = Literal["ok", "no_lesion", "unfamiliar", "error"]
 

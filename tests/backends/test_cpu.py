@@ -8,9 +8,9 @@ import numpy as np
 import pytest
 
 import trt_skin
-from trt_skin import samples
-from trt_skin.backends import open_backend
+from trt_skin import synthetic
 from trt_skin.backends.openvino import _Runner, has_bf16
+from trt_skin.backends.select import open_backend
 from trt_skin.bundle import Bundle
 from trt_skin.decode import read_frame
 from trt_skin_benchmarks.robustness import blanks_and_noise
@@ -22,7 +22,7 @@ SHIPPED = Bundle.open()
 
 @pytest.fixture(scope="module")
 def frames():
-    return [read_frame(samples.draw(seed, 320, 240)[0], 224).frame for seed in range(5)]
+    return [read_frame(synthetic.draw(seed, 320, 240)[0], 224).frame for seed in range(5)]
 
 
 @pytest.fixture(scope="module")

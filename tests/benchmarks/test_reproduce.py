@@ -7,8 +7,8 @@ import torch
 from tests.tiny import short_search, trt_skin, write_dataset
 from trt_skin_benchmarks.reproduce import stages
 from trt_skin_benchmarks.reproduce.classifiers import CLASSIFIERS, predictions
-from trt_skin_training.features import Features
-from trt_skin_training.loop import Trainer
+from trt_skin_training.head.features import Features
+from trt_skin_training.train.loop import Trainer
 
 SMALL = ["--backbone=test_resnet,test_efficientnet", "--no-pretrained", "--device=cpu"]
 SMALL += ["--saliency-size=32", "--saliency-epochs=1"]

@@ -14,7 +14,7 @@ from trt_skin.cluster.plan import Actors, chunks, plan_actors
 from trt_skin.cluster.worker import Chunk, Job, Worker
 from trt_skin.errors import TrtSkinError
 from trt_skin.outputs.folder import OutputFolder
-from trt_skin.outputs.settings import Settings
+from trt_skin.outputs.options import OutputOptions
 from trt_skin.sources import Item
 
 # ruff: noqa: F811
@@ -56,7 +56,9 @@ def test_a_worker_that_is_set_up_otherwise_says_so(
 ):
     monkeypatch.setattr("trt_skin.model.open_backend", fake.open_backend)
     monkeypatch.setenv("TRT_SKIN_THREADS", "1")
-    worker = Worker(Job({"model": fake_bundle.folder}, "other", Settings(), tmp_path / folder, 1))
+    worker = Worker(
+        Job({"model": fake_bundle.folder}, "other", OutputOptions(), tmp_path / folder, 1)
+    )
     with worker._for_life:
         assert cause in str(worker._report(Chunk()).error)
 
@@ -104,7 +106,7 @@ def test_a_long_run_that_is_stopped_writes_its_table_without_reading_the_journal
         raise KeyboardInterrupt
 
     with monkeypatch.context() as patch:
-        patch.setattr("trt_skin.run._FEW_ROWS", 5)
+        patch.setattr("trt_skin.cli.run._FEW_ROWS", 5)
         patch.setattr(OutputFolder, "publish", interrupted)
         assert "6 rows" in infer("in", "-o", "out", "--shard=0/2", *options, status=130).stderr
     assert len(calls) == 1 and not Path("out/features.npy").exists()

@@ -29,7 +29,7 @@ from tests.runtime.pictures import (
     write_video,
 )
 from tests.tiny import trt_skin
-from trt_skin import samples
+from trt_skin import synthetic
 
 SOURCES = ("in", "set.zip", "set.tar", "absent.jpg")
 OPTIONS = ("--backend=onnxruntime", "--device=cpu", "--features", "--overlays")
@@ -41,7 +41,7 @@ with connected("local"):
     input()
 """
 FEW_RETRIES = """
-from trt_skin.cli import main
+from trt_skin.cli.main import main
 from trt_skin.cluster import plan
 plan.RETRIES = 1
 main()
@@ -59,7 +59,7 @@ def place(tmp_path_factory):
         patch.setenv("RAY_TMPDIR", short)  # it holds sockets, whose paths have a limit
         patch.setenv("TRT_SKIN_THREADS", "2")
         patch.delenv("RAY_ADDRESS", raising=False)
-        drawn = [cv2.resize(samples.draw(seed, 200, 150)[0], (160, 120)) for seed in range(5)]
+        drawn = [cv2.resize(synthetic.draw(seed, 200, 150)[0], (160, 120)) for seed in range(5)]
         for number in range(90):
             name = f"in/{number % 3}/{number // 6}.{'png' if number % 2 else 'jpg'}"
             save(Path(name), encoded(np.roll(drawn[number % 5], number // 5, axis=1)))

@@ -4,9 +4,9 @@ from contextlib import ExitStack, closing
 
 import pytest
 
-from trt_skin.backends import open_backend
-from trt_skin.gpu import library, presence
-from trt_skin.samples import draw
+from trt_skin.backends.cuda import library, presence
+from trt_skin.backends.select import open_backend
+from trt_skin.synthetic import draw
 
 pytest.importorskip("cuda.bindings")
 

@@ -3,7 +3,7 @@ from types import SimpleNamespace
 import numpy as np
 
 from trt_skin.backends.base import Outputs
-from trt_skin.gpu.device import Stream
+from trt_skin.backends.cuda.device import Stream
 
 
 def assert_rows(found, expected, rows, tolerance=2e-2):

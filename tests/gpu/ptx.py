@@ -5,7 +5,7 @@ import re
 
 from cuda.bindings import nvrtc
 
-from trt_skin.gpu.frames import PTX
+from trt_skin.backends.cuda.device_frames import PTX
 from trt_skin_kernels.compile import PTX_VERSION
 from trt_skin_kernels.driver import call
 

@@ -8,10 +8,10 @@ import pytest
 
 import trt_skin
 from tests.gpu.helpers import assert_rows, upload
-from trt_skin.backends import open_backend
+from trt_skin.backends.cuda import presence
+from trt_skin.backends.cuda.device import Device
+from trt_skin.backends.select import open_backend
 from trt_skin.errors import BackendError
-from trt_skin.gpu import presence
-from trt_skin.gpu.device import Device
 
 
 @pytest.mark.parametrize(("precision", "tolerance"), [("fp32", 5e-3), ("fp16", 5e-2)])

@@ -6,18 +6,18 @@ import sys
 import pytest
 
 from tests.tiny import trt_skin
-from trt_skin import doctor
-from trt_skin.backends import auto_choices, open_backend
+from trt_skin.backends.cuda import library
+from trt_skin.backends.select import auto_choices, open_backend
+from trt_skin.cli import doctor
 from trt_skin.errors import BackendError
-from trt_skin.gpu import library
 
 
 def test_with_no_gpu_the_choice_imports_nothing_heavy():
     script = """
 import sys
-from trt_skin.gpu import presence
+from trt_skin.backends.cuda import presence
 presence.DRIVER_LIBRARY = "libabsent.so"
-import trt_skin.backends, trt_skin.doctor, trt_skin_export.engine.cli
+import trt_skin.backends, trt_skin.cli.doctor, trt_skin_export.engine.cli
 print({choice.device for choice in trt_skin.backends.auto_choices()})
 print({"torch", "tensorrt", "tensorrt_rtx", "cuda.bindings", "onnx"} & set(sys.modules))
 """

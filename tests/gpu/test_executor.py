@@ -8,11 +8,11 @@ import pytest
 
 from tests.gpu.fake.driver import Misuse
 from trt_skin.backends.base import INPUT, Outputs
+from trt_skin.backends.cuda.device import Device, Stream
+from trt_skin.backends.cuda.executor import SLOTS, Executor
+from trt_skin.backends.cuda.layout import row_layouts
 from trt_skin.bundle import Bundle
 from trt_skin.errors import BackendError
-from trt_skin.gpu.device import Device, Stream
-from trt_skin.gpu.executor import SLOTS, Executor
-from trt_skin.gpu.layout import row_layouts
 
 SIZES = SimpleNamespace(frame_size=16, mask_size=8, classes="abc", feature_size=5)
 LAYOUTS = row_layouts(Bundle(None, SIZES))

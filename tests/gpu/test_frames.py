@@ -10,11 +10,11 @@ from PIL import Image
 import trt_skin
 from tests.gpu import ptx
 from tests.gpu.helpers import upload
+from trt_skin.backends.cuda.device import Device
+from trt_skin.backends.cuda.device_frames import PTX, FrameMaker, GpuFrame
 from trt_skin.decode import read_frame
 from trt_skin.errors import ImageError
-from trt_skin.gpu.device import Device
-from trt_skin.gpu.frames import PTX, FrameMaker, GpuFrame
-from trt_skin.samples import draw
+from trt_skin.synthetic import draw
 
 SIZE = 50  # no multiple of the kernel's block
 

@@ -12,10 +12,10 @@ from tests.gpu.fake import spec
 from tests.gpu.helpers import assert_rows
 from tests.kernels.test_plugin import run_with_tensorrt
 from tests.tiny import trt_skin
-from trt_skin.backends import open_backend
+from trt_skin.backends.cuda import library, presence
+from trt_skin.backends.cuda.executor import Executor
+from trt_skin.backends.select import open_backend
 from trt_skin.errors import BackendError
-from trt_skin.gpu import library, presence
-from trt_skin.gpu.executor import Executor
 
 
 @pytest.fixture
@@ -60,7 +60,7 @@ def test_the_fakes_calls_are_those_of_tensorrt_11():
 import tensorrt as trt
 from tests.gpu.fake.spec import mismatches
 from tests.gpu.fake.tensorrt import CLASSES, RTX_ONLY
-from trt_skin.gpu.library import load_library
+from trt_skin.backends.cuda.library import load_library
 shared = [each for each in CLASSES if each.__name__ not in RTX_ONLY]
 library = load_library()
 library.logger.log(trt.ILogger.Severity.ERROR, "heard")

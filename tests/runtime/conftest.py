@@ -9,7 +9,7 @@ from click.testing import CliRunner
 
 from tests.runtime import fake
 from tests.runtime.pictures import wait_until
-from trt_skin.cli import main
+from trt_skin.cli.main import main
 from trt_skin.model import Model
 
 REPOSITORY = Path(__file__).parents[2]

@@ -32,8 +32,13 @@ class FakeBackend(Backend):
 
     name, device, precision = "fake", "cpu", "fp32"
 
-    def __init__(self, classes=7, lanes=2, batch_size=1, delay=0.0):
-        self.classes, self.lanes, self.batch_size, self.delay = classes, lanes, batch_size, delay
+    def __init__(self, classes=7, concurrency=2, batch_size=1, delay=0.0):
+        self.classes, self.concurrency, self.batch_size, self.delay = (
+            classes,
+            concurrency,
+            batch_size,
+            delay,
+        )
         self.batches = []
 
     def run(self, frames):
@@ -63,7 +68,7 @@ def open_backend(bundle, *_):
 
 if __name__ == "__main__":
     import trt_skin.model
-    from trt_skin.cli import main
+    from trt_skin.cli.main import main
 
     trt_skin.model.open_backend = open_backend
     main(prog_name="trt-skin")

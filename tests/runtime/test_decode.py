@@ -12,8 +12,8 @@ from PIL import Image
 from tests.runtime.pictures import encoded, lesion, srgb_profile, swapped_profile
 from trt_skin import ImageError
 from trt_skin.decode import photos, read_frame, read_picture
-from trt_skin.decode.frames import plain_jpeg
-from trt_skin.samples import draw
+from trt_skin.decode.read import plain_jpeg
+from trt_skin.synthetic import draw
 
 PIXELS = lesion()
 IMAGE = Image.fromarray(PIXELS)

@@ -6,11 +6,11 @@ import cv2
 import numpy as np
 import pytest
 
+from trt_skin.backends.host_steps import HostSteps
+from trt_skin.backends.host_steps.contour import contour, filled, outline, salient
+from trt_skin.backends.host_steps.lcchiv import enhance
 from trt_skin.errors import BackendError
-from trt_skin.host import HostSteps
-from trt_skin.host.contour import contour, filled, outline, salient
-from trt_skin.host.lcchiv import enhance
-from trt_skin.samples import draw
+from trt_skin.synthetic import draw
 from trt_skin_training.evaluation.overlap import iou
 
 

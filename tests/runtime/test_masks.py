@@ -7,10 +7,10 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from trt_skin.mask_png import encode_mask
-from trt_skin.masks import Runs, full_mask
-from trt_skin.measures import measure
-from trt_skin.samples import draw
+from trt_skin.masks.measures import measure
+from trt_skin.masks.png import encode_mask
+from trt_skin.masks.runs import Runs, full_mask
+from trt_skin.synthetic import draw
 
 SIZES = [(600, 450), (1, 1), (3, 200), (31, 17), (257, 5), (258, 3), (259, 2), (5000, 300)]
 

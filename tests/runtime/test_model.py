@@ -19,10 +19,10 @@ from tests.runtime.fake import FakeBackend, write_bundle
 from tests.runtime.pictures import SKIN, encoded, iou, lesion, save, true_mask, wait_until
 from tests.tiny import trt_skin as run_command
 from trt_skin.model import Model
-from trt_skin.pipeline import Pipeline, Stages
-from trt_skin.samples import draw
+from trt_skin.streaming import Pipeline, Stages
+from trt_skin.synthetic import draw
 
-SHAPES = [(1, 1), (3, 1), (2, 4)]  # lanes and batch size: as on CPUs, and as on a GPU
+SHAPES = [(1, 1), (3, 1), (2, 4)]  # concurrency and batch size: as on CPUs, and as on a GPU
 
 
 def threads():
@@ -94,8 +94,8 @@ def test_a_batch_array_is_streamed_and_one_image_is_not_split(model):
 
 
 @pytest.mark.parametrize("seed", range(6))
-@pytest.mark.parametrize(("lanes", "batch_size"), SHAPES)
-def test_results_are_complete_in_order_and_their_own(fake_bundle, lanes, batch_size, seed):
+@pytest.mark.parametrize(("concurrency", "batch_size"), SHAPES)
+def test_results_are_complete_in_order_and_their_own(fake_bundle, concurrency, batch_size, seed):
     chance = random.Random(seed)
 
     class Erratic(FakeBackend):
@@ -105,7 +105,7 @@ def test_results_are_complete_in_order_and_their_own(fake_bundle, lanes, batch_s
 
     reds = [chance.choice([None, red, red]) for red in range(chance.randrange(120))]
     images = [b"damaged" if red is None else lesion(red) for red in reds]
-    model = Model(fake_bundle, Erratic(lanes=lanes, batch_size=batch_size))
+    model = Model(fake_bundle, Erratic(concurrency=concurrency, batch_size=batch_size))
     results = list(model.stream(images if seed % 2 else iter(images)))
     assert [None if result.error else result.features[0] for result in results] == reds
     assert max(model.backend.batches, default=0) <= batch_size
@@ -113,8 +113,10 @@ def test_results_are_complete_in_order_and_their_own(fake_bundle, lanes, batch_s
 
 @pytest.mark.parametrize("stage", ["source", "prepare", "run", "finish"])
 @pytest.mark.parametrize("pace", ["ready", "waiting", "live"])
-@pytest.mark.parametrize(("lanes", "batch_size"), SHAPES)
-def test_a_failure_in_any_stage_is_raised_and_ends_every_thread(lanes, batch_size, pace, stage):
+@pytest.mark.parametrize(("concurrency", "batch_size"), SHAPES)
+def test_a_failure_in_any_stage_is_raised_and_ends_every_thread(
+    concurrency, batch_size, pace, stage
+):
     def step(name):
         def apply(number):
             if name == stage and number == 70:
@@ -128,16 +130,18 @@ def test_a_failure_in_any_stage_is_raised_and_ends_every_thread(lanes, batch_siz
     seen = []
     with pytest.raises(ZeroDivisionError):
         seen.extend(
-            Pipeline(items, stages, lanes=lanes, batch_size=batch_size, pace=pace).results()
+            Pipeline(
+                items, stages, concurrency=concurrency, batch_size=batch_size, pace=pace
+            ).results()
         )
     assert seen == list(range(len(seen))) and 70 - batch_size < len(seen) <= 70
     assert not threads()
 
 
-@pytest.mark.parametrize(("lanes", "batch_size"), SHAPES)
-def test_an_endless_stream_is_lazy_and_ends_when_abandoned(fake_bundle, lanes, batch_size):
+@pytest.mark.parametrize(("concurrency", "batch_size"), SHAPES)
+def test_an_endless_stream_is_lazy_and_ends_when_abandoned(fake_bundle, concurrency, batch_size):
     counter, pixels = itertools.count(), lesion()
-    model = Model(fake_bundle, FakeBackend(lanes=lanes, batch_size=batch_size))
+    model = Model(fake_bundle, FakeBackend(concurrency=concurrency, batch_size=batch_size))
     results = model.stream(pixels for _ in counter)
     assert not threads()
     next(results)
@@ -148,8 +152,8 @@ def test_an_endless_stream_is_lazy_and_ends_when_abandoned(fake_bundle, lanes, b
     assert not threads()
 
 
-@pytest.mark.parametrize(("lanes", "batch_size"), SHAPES)
-def test_a_result_does_not_wait_for_the_next_image(fake_bundle, lanes, batch_size):
+@pytest.mark.parametrize(("concurrency", "batch_size"), SHAPES)
+def test_a_result_does_not_wait_for_the_next_image(fake_bundle, concurrency, batch_size):
     answered = threading.Semaphore(0)
 
     def conversation():
@@ -157,14 +161,14 @@ def test_a_result_does_not_wait_for_the_next_image(fake_bundle, lanes, batch_siz
             yield lesion(red)
             assert answered.acquire(timeout=20)
 
-    model = Model(fake_bundle, FakeBackend(lanes=lanes, batch_size=batch_size))
+    model = Model(fake_bundle, FakeBackend(concurrency=concurrency, batch_size=batch_size))
     for red, result in enumerate(model.stream(conversation())):
         assert result.features[0] == red
         answered.release()
 
 
 def test_a_busy_device_gets_full_batches(fake_bundle):
-    model = Model(fake_bundle, FakeBackend(lanes=1, batch_size=4, delay=0.03))
+    model = Model(fake_bundle, FakeBackend(concurrency=1, batch_size=4, delay=0.03))
     assert len(list(model.stream([lesion()] * 24))) == 24
     assert max(model.backend.batches) == 4
 
@@ -191,7 +195,7 @@ def test_a_generator_may_reuse_its_buffer(fake_bundle):
             buffer[:] = lesion(red)
             yield buffer
 
-    results = Model(fake_bundle, FakeBackend(lanes=4)).stream(camera())
+    results = Model(fake_bundle, FakeBackend(concurrency=4)).stream(camera())
     assert [result.features[0] for result in results] == list(range(60))
 
 
@@ -253,7 +257,7 @@ def test_a_script_that_drops_a_stream_exits_cleanly_and_loads_no_torch():
     script = (
         "import itertools, sys, trt_skin\n"
         "assert 'numpy' not in sys.modules\n"
-        "from trt_skin.samples import draw\n"
+        "from trt_skin.synthetic import draw\n"
         "model = trt_skin.load(backend='onnxruntime')\n"
         "results = model.stream(itertools.repeat(draw(0, 99, 99)[0]))\n"
         "print(next(results).width, 'torch' in sys.modules)"

@@ -1,6 +1,6 @@
 import pytest
 
-from trt_skin.tables import TableError, read_paths, read_table
+from trt_skin.sources.tables import TableError, read_paths, read_table
 
 CLEAN = 'image,label,Lesion ID\na.jpg,NV,1\n"b, é.jpg",MEL,\n'
 CELLS = [

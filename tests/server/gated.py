@@ -5,7 +5,7 @@ import time
 
 import trt_skin.model
 from tests.runtime.fake import FakeBackend
-from trt_skin.cli import main
+from trt_skin.cli.main import main
 
 
 class GatedBackend(FakeBackend):
@@ -18,5 +18,5 @@ class GatedBackend(FakeBackend):
 
 
 if __name__ == "__main__":
-    trt_skin.model.open_backend = lambda *_: GatedBackend(lanes=2, batch_size=8)
+    trt_skin.model.open_backend = lambda *_: GatedBackend(concurrency=2, batch_size=8)
     main(prog_name="trt-skin")

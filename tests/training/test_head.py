@@ -6,12 +6,12 @@ import torch
 from sklearn.kernel_ridge import KernelRidge
 from torch.nn import functional as F
 
-from trt_skin_training.features import Features
-from trt_skin_training.fitting import calibrate, fit_head, label_weights
-from trt_skin_training.kelm import Kelm, exact_beta
+from trt_skin_training.head.features import Features
+from trt_skin_training.head.fitting import calibrate, fit_head, label_weights
+from trt_skin_training.head.kelm import Kelm, exact_beta
+from trt_skin_training.head.selection import Selection
+from trt_skin_training.head.selection.fisher import fisher
 from trt_skin_training.networks.head import direction, rbf
-from trt_skin_training.selection import Selection
-from trt_skin_training.selection.fisher import fisher
 
 
 @pytest.fixture(autouse=True)

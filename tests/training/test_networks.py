@@ -12,8 +12,8 @@ from trt_skin_training.networks.afcf import AFCFNet
 from trt_skin_training.networks.backbone import make_backbone
 from trt_skin_training.networks.crop import Box, Crop, Sampling
 from trt_skin_training.networks.pretrained import lighten_fine_tuning
+from trt_skin_training.networks.rounding import round_weights
 from trt_skin_training.networks.saliency import SaliencyNet
-from trt_skin_training.rounding import round_weights
 
 PAPER = SEGMENTER_PRESETS["paper"]
 BLOCKS = {

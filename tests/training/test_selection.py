@@ -15,10 +15,10 @@ from sklearn.svm import SVC
 from tests.tiny import short_search
 from trt_skin_training.data.flips import balance_by_flips, flipped
 from trt_skin_training.data.samples import Sample
-from trt_skin_training.features import Features
-from trt_skin_training.selection import Selection, moths
-from trt_skin_training.selection.mmca import mmca
-from trt_skin_training.selection.moths import Fitness, moth_flame, switched_on
+from trt_skin_training.head.features import Features
+from trt_skin_training.head.selection import Selection, moths
+from trt_skin_training.head.selection.mmca import mmca
+from trt_skin_training.head.selection.moths import Fitness, moth_flame, switched_on
 
 PLANTED = np.arange(0, 120, 8)
 

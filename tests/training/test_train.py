@@ -7,11 +7,11 @@ import torch
 
 from tests.tiny import TINY_CLASSIFIER, TINY_SEGMENTER, trt_skin
 from trt_skin_training.checkpoint import LAST, Checkpoint
-from trt_skin_training.classifier import ClassifierTask
 from trt_skin_training.configs import ClassifierConfig
 from trt_skin_training.data.dataset import load_dataset
-from trt_skin_training.loop import Trainer, balanced, draw_epoch
 from trt_skin_training.networks.backbone import make_backbone
+from trt_skin_training.train.classifier import ClassifierTask
+from trt_skin_training.train.loop import Trainer, balanced, draw_epoch
 
 OPTIONS = {"segmenter": TINY_SEGMENTER, "classifier": TINY_CLASSIFIER}
 

@@ -10,8 +10,8 @@ import click
 from click.core import ParameterSource
 
 from trt_skin.bundle import CONTOUR, Bundle
+from trt_skin.cli.options import output_option, together
 from trt_skin.errors import needs_extra
-from trt_skin.options import output_option, together
 from trt_skin_training.configs import (
     AFCF_SCHEDULE,
     CLASSIFIER_PRESETS,
@@ -95,7 +95,7 @@ def start(presets: Mapping[str, Config], options: dict[str, Any]) -> None:
     if options["init"] and "learning_rate" in unset:
         options["learning_rate"] /= 5
     with needs_extra("train"):
-        from trt_skin_training import runs
+        from trt_skin_training.train import runs
     runs.train(config, new_length="epochs" not in unset, **options)
 
 

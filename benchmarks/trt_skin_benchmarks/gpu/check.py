@@ -21,7 +21,7 @@ TIMINGS = {"model": 45, "layers": 35, "farm": 110, "files": 120}
 LIMIT = max(CHECKS.values()) + sum(TIMINGS.values())
 
 _SANITIZED_SIZES = ["7", "8", "14", "16", "32", "40", "64"]  # each compiled variant, full or not
-_PROBE = "from trt_skin.gpu.presence import gpu_count; print(gpu_count())"
+_PROBE = "from trt_skin.backends.cuda.presence import gpu_count; print(gpu_count())"
 
 
 def plan(options: argparse.Namespace, scratch: Path, has_gpu: bool) -> list[Part]:

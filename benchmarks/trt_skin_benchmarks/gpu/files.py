@@ -7,7 +7,7 @@ from itertools import count
 from pathlib import Path
 
 from trt_skin.model import Model
-from trt_skin.outputs.settings import Settings
+from trt_skin.outputs.options import OutputOptions
 from trt_skin_benchmarks import ours
 from trt_skin_benchmarks.gpu.job import Job, part
 from trt_skin_benchmarks.gpu.rivals import opencv_loop, plain_engine, plain_torch
@@ -37,7 +37,7 @@ def files_per_second(job: Job, work: Worker, masks: bool) -> float:
 
 
 def infer(model: Model, paths: list[Path], out: Path, masks: bool) -> None:
-    ours.infer(model, paths[0].parent, out, Settings(masks=masks))
+    ours.infer(model, paths[0].parent, out, OutputOptions(masks=masks))
 
 
 @part

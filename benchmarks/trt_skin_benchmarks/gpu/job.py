@@ -14,15 +14,15 @@ import click
 import cv2
 
 import trt_skin
-from trt_skin.backends import Choice, auto_choices
 from trt_skin.backends.base import Frame
+from trt_skin.backends.cuda import presence
+from trt_skin.backends.select import Choice, auto_choices
 from trt_skin.bundle import Bundle
 from trt_skin.decode import read_frame
 from trt_skin.errors import TrtSkinError
 from trt_skin.files import write_atomically
-from trt_skin.gpu import presence
 from trt_skin.model import Model
-from trt_skin.samples import draw
+from trt_skin.synthetic import draw
 
 MOST_IMAGES = 200
 
@@ -69,8 +69,8 @@ class Job:
         """The back ends that are installed for the device, the fastest first."""
         choices = auto_choices([self.device])
         if choices[0].name == "tensorrt":
-            from trt_skin.gpu.device import Gpu
-            from trt_skin.gpu.library import load_library
+            from trt_skin.backends.cuda.device import Gpu
+            from trt_skin.backends.cuda.library import load_library
 
             try:
                 load_library().require_support(Gpu.at(0).architecture)

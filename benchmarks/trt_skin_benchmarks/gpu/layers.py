@@ -45,10 +45,10 @@ def torch_blocks(job: Job, batch: int) -> dict[str, float]:
 
 def engine_layers(job: Job, batch: int) -> dict[str, float]:
     """Microseconds for each layer of the cached engine, by TensorRT's own profiler."""
-    from trt_skin.gpu.device import Device, Stream
-    from trt_skin.gpu.engine import Engine
-    from trt_skin.gpu.layout import row_layouts
-    from trt_skin.gpu.library import load_library
+    from trt_skin.backends.cuda.device import Device, Stream
+    from trt_skin.backends.cuda.engine import Engine
+    from trt_skin.backends.cuda.layout import row_layouts
+    from trt_skin.backends.cuda.library import load_library
     from trt_skin_export.engine.build import cached_engine
 
     times: dict[str, float] = defaultdict(float)

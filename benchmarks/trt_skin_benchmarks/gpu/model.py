@@ -44,7 +44,7 @@ def main(job: Job) -> None:
         with job.attempt(choice.name), job.load(choice.name) as model:
             backend = model.backend
             ours = latency_ms(job, backend.run_alone)
-            rate = images_per_second(job, backend.run, backend.batch_size, backend.lanes)
+            rate = images_per_second(job, backend.run, backend.batch_size, backend.concurrency)
             ratios = {"latency": latency / ours, "throughput": rate / rates[best]}
             met = {
                 "latency": ratios["latency"] >= LATENCY_TARGET,

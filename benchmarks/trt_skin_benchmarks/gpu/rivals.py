@@ -9,8 +9,8 @@ from unittest import mock
 import cv2
 import numpy as np
 
-from trt_skin.backends import open_backend
 from trt_skin.backends.base import Frame, Outputs
+from trt_skin.backends.select import open_backend
 from trt_skin_benchmarks.gpu.job import Job
 
 Run = Callable[[Sequence[Frame]], Outputs]
@@ -19,7 +19,7 @@ Run = Callable[[Sequence[Frame]], Outputs]
 def torch_model(job: Job) -> Any:
     import torch
 
-    from trt_skin_training.pipeline import load_pipeline
+    from trt_skin_training.networks.pipeline import load_pipeline
 
     pipeline: Any = load_pipeline(job.bundle)
     pipeline.set_precision(job.amount(torch.float16, torch.float32))
@@ -49,7 +49,7 @@ def plain_torch(job: Job, compiled: bool) -> Iterator[Run]:
 @contextmanager
 def plain_engine(job: Job) -> Iterator[Run]:
     """An engine with no plugin, replayed from a CUDA graph."""
-    from trt_skin.gpu.device import Gpu
+    from trt_skin.backends.cuda.device import Gpu
     from trt_skin_export.engine.build import Target, build_engine, cached_engine
 
     engine, path = cached_engine(job.bundle, "fp16", Gpu.at(0)), job.scratch / "plain.engine"

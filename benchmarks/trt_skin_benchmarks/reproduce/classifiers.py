@@ -17,8 +17,8 @@ from sklearn.svm import SVC
 from torch import Tensor
 from torch.nn import functional as F
 
-from trt_skin_training.features import Features
-from trt_skin_training.kelm import exact_beta
+from trt_skin_training.head.features import Features
+from trt_skin_training.head.kelm import exact_beta
 from trt_skin_training.networks.head import direction, rbf
 
 Labels = NDArray[np.int64]

@@ -7,9 +7,9 @@ from typing import Any
 
 import click
 
+from trt_skin.cli.options import output_option, together
 from trt_skin.errors import needs_extra
 from trt_skin.files import write_atomically
-from trt_skin.options import output_option, together
 from trt_skin_training.cli import DEVICE, EXISTING, POSITIVE, show_progress
 from trt_skin_training.configs import AFCF_SCHEDULE, CLASSIFIER_PRESETS, KHAN_SCHEDULES
 

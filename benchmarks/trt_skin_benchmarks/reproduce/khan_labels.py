@@ -14,10 +14,10 @@ from trt_skin_benchmarks.reproduce.stages import Stages
 from trt_skin_benchmarks.reproduce.study import log
 from trt_skin_benchmarks.tables import Table
 from trt_skin_training.evaluation.figures import balanced_accuracy
-from trt_skin_training.features import Features
-from trt_skin_training.selection import columns_of
-from trt_skin_training.selection.mmca import mmca
-from trt_skin_training.selection.moths import moth_flame
+from trt_skin_training.head.features import Features
+from trt_skin_training.head.selection import columns_of
+from trt_skin_training.head.selection.mmca import mmca
+from trt_skin_training.head.selection.moths import moth_flame
 
 
 class Experiment:

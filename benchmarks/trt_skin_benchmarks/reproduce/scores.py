@@ -6,7 +6,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trt_skin.backends.base import Floats, Frame
-from trt_skin.masks import full_mask
+from trt_skin.masks.runs import full_mask
 from trt_skin_training.data.frames import frame_of, true_mask
 from trt_skin_training.data.samples import Sample
 from trt_skin_training.evaluation.bootstrap import estimate

@@ -13,7 +13,7 @@ from numpy.typing import NDArray
 from tqdm import tqdm
 
 from trt_skin.backends.base import Floats, Frame
-from trt_skin.host import HostSteps
+from trt_skin.backends.host_steps import HostSteps
 from trt_skin_benchmarks.reproduce.study import Study, fingerprint, weights_digest
 from trt_skin_training.configs import (
     CLASSIFIER_PRESETS,
@@ -26,10 +26,10 @@ from trt_skin_training.data.flips import balance_by_flips, flipped
 from trt_skin_training.data.frames import frame_of
 from trt_skin_training.data.samples import Sample
 from trt_skin_training.devices import as_batch, choose_device, keep_freed_memory, mixed_precision
-from trt_skin_training.features import Features
+from trt_skin_training.head.features import Features
 from trt_skin_training.networks.backbone import make_backbone
+from trt_skin_training.networks.pipeline import Extractor
 from trt_skin_training.networks.saliency import SaliencyNet
-from trt_skin_training.pipeline import Extractor
 
 CHUNK, BATCH = 256, 8  # images whose features are saved together, and run together
 

@@ -13,10 +13,10 @@ from numpy.typing import NDArray
 
 import trt_skin
 from trt_skin.files import atomic_path
-from trt_skin_training import runs
 from trt_skin_training.checkpoint import LAST, Checkpoint
 from trt_skin_training.configs import Config, Schedule
 from trt_skin_training.data.dataset import Dataset, load_for_training
+from trt_skin_training.train import runs
 
 log = logging.getLogger("trt_skin.train")
 

@@ -9,9 +9,9 @@ import numpy as np
 import onnxruntime as ort
 import torch
 
-from trt_skin.backends.cpu import core_count
 from trt_skin.backends.openvino import has_bf16, ov
 from trt_skin.bundle import Bundle
+from trt_skin.system import core_count
 from trt_skin_benchmarks.rivals import networks
 from trt_skin_benchmarks.rivals.script import Networks, Rival
 from trt_skin_benchmarks.targets import PAPERS, SAME, SAME_BF16, USUAL

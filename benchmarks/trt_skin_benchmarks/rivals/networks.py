@@ -12,10 +12,11 @@ from torch import Tensor, nn
 from torch.nn import functional as F
 
 from trt_skin.bundle import Bundle
-from trt_skin.files import atomic_path, cache_folder
+from trt_skin.files import atomic_path
+from trt_skin.system import cache_folder
 from trt_skin_training.configs import SegmenterConfig
 from trt_skin_training.networks.afcf import AFCFNet
-from trt_skin_training.pipeline import load_pipeline
+from trt_skin_training.networks.pipeline import load_pipeline
 
 SIZE, CLASSIFIER_SIZE, CLASSES = 256, 224, 7
 

@@ -10,16 +10,16 @@ from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
+from trt_skin.backends.cuda.device import Device, Gpu
+from trt_skin.backends.cuda.engine import Engine
+from trt_skin.backends.cuda.engine_file import EngineFile, EngineInfo
+from trt_skin.backends.cuda.executor import Executor
+from trt_skin.backends.cuda.layout import BATCH_SIZES, row_layouts
+from trt_skin.backends.cuda.library import RTX_ARCHITECTURES, TensorRT, load_library
+from trt_skin.backends.cuda.verify import verify
 from trt_skin.bundle import Bundle
 from trt_skin.errors import BackendError
-from trt_skin.files import cache_folder
-from trt_skin.gpu.device import Device, Gpu
-from trt_skin.gpu.engine import Engine
-from trt_skin.gpu.engine_file import EngineFile, EngineInfo
-from trt_skin.gpu.executor import Executor
-from trt_skin.gpu.layout import BATCH_SIZES, row_layouts
-from trt_skin.gpu.library import RTX_ARCHITECTURES, Library, load_library
-from trt_skin.gpu.verify import verify
+from trt_skin.system import cache_folder
 
 log = logging.getLogger(__name__)
 
@@ -31,12 +31,12 @@ AMPERE_AND_LATER = tuple(each for each in RTX_ARCHITECTURES if each != "sm75")
 class Target:
     """What an engine is built with and for."""
 
-    library: Library
+    library: TensorRT
     architectures: tuple[str, ...]
     gpu: Gpu | None = None  # TensorRT 11 times its kernels on the card itself
 
     @classmethod
-    def rtx(cls, library: Library, architectures: Sequence[str]) -> "Target":
+    def rtx(cls, library: TensorRT, architectures: Sequence[str]) -> "Target":
         for architecture in architectures:
             library.require_support(architecture)
         return cls(library, tuple(each for each in RTX_ARCHITECTURES if each in architectures))
@@ -89,7 +89,7 @@ def build_engine(
             f"{target.library} cannot build {precision} for sm75: use fp16, or the 'tensorrt' extra"
         )
     # onnx takes longer to import than a cached engine takes to find.
-    from trt_skin_export.engine.precision import derive_graph
+    from trt_skin.graph.precision import derive_graph
 
     graph = derive_graph(bundle, precision)
 

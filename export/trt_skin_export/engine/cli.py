@@ -7,11 +7,11 @@ from typing import TYPE_CHECKING
 
 import click
 
+from trt_skin.backends.cuda import presence
 from trt_skin.errors import BackendError
-from trt_skin.gpu import presence
 
 if TYPE_CHECKING:
-    from trt_skin.gpu.engine_file import EngineInfo
+    from trt_skin.backends.cuda.engine_file import EngineInfo
     from trt_skin_export.engine.build import Target
 
 
@@ -84,9 +84,9 @@ def build(
 
 
 def _target(numbers: list[str], device: str | None) -> "Target":
-    from trt_skin.backends import checked_devices
-    from trt_skin.gpu.device import Gpu
-    from trt_skin.gpu.library import RTX, load_library
+    from trt_skin.backends.cuda.device import Gpu
+    from trt_skin.backends.cuda.library import RTX, load_library
+    from trt_skin.backends.select import checked_devices
     from trt_skin_export.engine.build import AMPERE_AND_LATER, Target
 
     for number in numbers:
@@ -110,7 +110,7 @@ def _target(numbers: list[str], device: str | None) -> "Target":
 
 
 def _require_cache_is_used(target: "Target") -> None:
-    from trt_skin.gpu.library import STANDARD
+    from trt_skin.backends.cuda.library import STANDARD
 
     if target.library.is_rtx and presence.installed(STANDARD):
         raise BackendError(

@@ -7,8 +7,8 @@ import onnx
 import onnx.inliner
 
 from trt_skin.backends.base import INPUT
+from trt_skin.backends.cuda.library import TensorRT
 from trt_skin.errors import BackendError
-from trt_skin.gpu.library import Library
 from trt_skin_export.engine.turing import without_head_products
 from trt_skin_kernels import DOMAIN, OP_TYPE, plugin
 
@@ -16,7 +16,7 @@ _PLAIN = "build with --farm layers"
 
 
 def compile_plan(
-    library: Library,
+    library: TensorRT,
     graph: bytes,
     batch_sizes: Sequence[int],
     architectures: Sequence[str],
@@ -83,7 +83,7 @@ def _aim(trt: Any, config: Any, architectures: Sequence[str]) -> None:
             raise BackendError(f"TensorRT for RTX refused {architecture}: leave it out")
 
 
-def _count_plugins(library: Library, plan: bytes) -> int:
+def _count_plugins(library: TensorRT, plan: bytes) -> int:
     runtime = library.trt.Runtime(library.logger)
     engine = runtime.deserialize_cuda_engine(plan)
     if engine is None:

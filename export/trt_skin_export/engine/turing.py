@@ -4,7 +4,7 @@ import numpy as np
 import onnx
 from onnx import helper
 
-from trt_skin_export.engine.editing import replace_all, set_constant
+from trt_skin.graph.editing import replace_all, set_constant
 
 
 def without_head_products(graph: bytes) -> bytes:

@@ -5,7 +5,7 @@ import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from trt_skin.backends.base import Outputs
-from trt_skin_export.engine.editing import prune, replace_all
+from trt_skin.graph.editing import prune, replace_all
 from trt_skin_export.graph.trace import EXTRACTED
 
 

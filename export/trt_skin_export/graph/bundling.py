@@ -13,7 +13,7 @@ from trt_skin.bundle import GRAPHS, METADATA, WEIGHTS, Bundle, Metadata
 from trt_skin.errors import TrtSkinError
 from trt_skin_export.graph.assemble import narrow_weights, with_head, without_head
 from trt_skin_export.graph.farm import attach_body
-from trt_skin_export.graph.observe import Observer
+from trt_skin_export.graph.observe import FeatureExtractor
 from trt_skin_export.graph.parity import check_parity
 from trt_skin_export.graph.trace import OPSET, trace_extractor, trace_head, trace_segment
 from trt_skin_training.checkpoint import Checkpoint, serialise
@@ -24,11 +24,17 @@ from trt_skin_training.data.flips import balance_by_flips
 from trt_skin_training.data.frames import Frames
 from trt_skin_training.data.labels import malignant_among
 from trt_skin_training.data.splits import folds_of
-from trt_skin_training.fitting import fit_head
+from trt_skin_training.head.fitting import fit_head
+from trt_skin_training.head.selection import Selection
 from trt_skin_training.networks.backbone import make_backbone
-from trt_skin_training.pipeline import Extractor, Pipeline, Segment, load_pipeline, make_segmenter
-from trt_skin_training.rounding import narrowed, round_weights
-from trt_skin_training.selection import Selection
+from trt_skin_training.networks.pipeline import (
+    Extractor,
+    Pipeline,
+    Segment,
+    load_pipeline,
+    make_segmenter,
+)
+from trt_skin_training.networks.rounding import narrowed, round_weights
 
 FOLDS, ENOUGH_VAL = 5, 500
 
@@ -49,7 +55,7 @@ class Request:
 
 
 def export(segmenter: Path, classifier: Path, request: Request) -> Bundle:
-    maker = _Maker(request)
+    maker = BundleWriter(request)
     runs = {
         "segmenter": Checkpoint.read(segmenter, "segmenter"),
         "classifier": Checkpoint.read(classifier, "classifier"),
@@ -61,7 +67,7 @@ def export(segmenter: Path, classifier: Path, request: Request) -> Bundle:
 
 
 def refit(base: Bundle, request: Request) -> Bundle:
-    maker, old = _Maker(request), base.metadata
+    maker, old = BundleWriter(request), base.metadata
     *graphs, last = (onnx.load(part.graph_path) for part in base.parts())
     training = old.training | maker.provenance([old.training])
     # The networks have not seen these images, so each can stand in for a new one.
@@ -105,7 +111,7 @@ def _extractor(segmenter: Checkpoint, classifier: Checkpoint) -> Extractor:
     return extractor
 
 
-class _Maker:
+class BundleWriter:
     """Checks a request before any slow work, and later fits the head and writes the bundle."""
 
     def __init__(self, request: Request) -> None:
@@ -137,7 +143,7 @@ class _Maker:
     ) -> Bundle:
         request, config = self.request, extractor.backbone.config
         steps, sizes = extractor.segmenter.config.host_steps, extractor.backbone.sizes
-        observer = Observer(graphs, steps, config.frame_size)
+        observer = FeatureExtractor(graphs, steps, config.frame_size)
         samples = balance_by_flips(self.train) if config.flips else self.train
         train, val = (observer.features(each, self.classes) for each in (samples, self.val))
         folds = torch.tensor(folds_of(samples + self.val, FOLDS)) if folded else None

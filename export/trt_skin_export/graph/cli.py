@@ -6,8 +6,8 @@ from typing import Any
 import click
 
 from trt_skin.bundle import Bundle
+from trt_skin.cli.options import output_option, together
 from trt_skin.errors import needs_extra
-from trt_skin.options import output_option, together
 from trt_skin_training.cli import DATA, EXISTING, POSITIVE
 from trt_skin_training.configs import FUSIONS, SELECTIONS
 

@@ -8,18 +8,18 @@ import onnx
 from tqdm import tqdm
 
 from trt_skin.backends.base import INPUT, Floats, Frame
-from trt_skin.backends.cpu import core_count
+from trt_skin.backends.host_steps import HostSteps
 from trt_skin.backends.onnxruntime import cpu_session
-from trt_skin.host import HostSteps
-from trt_skin_export.engine.quantise import quantised_inputs
+from trt_skin.graph.quantise import quantised_inputs
+from trt_skin.system import core_count
 from trt_skin_training.data.frames import frame_of
 from trt_skin_training.data.samples import Sample
-from trt_skin_training.features import Features
+from trt_skin_training.head.features import Features
 
 RANGE_IMAGES = 128
 
 
-class Observer:
+class FeatureExtractor:
     """Feeds the extractor, which is the last of `graphs`, exactly as `infer` will."""
 
     def __init__(self, graphs: Sequence[onnx.ModelProto], steps: Sequence[str], size: int) -> None:

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from trt_skin.backends.base import Frame, Options, output_names
+from trt_skin.backends.base import BackendOptions, Frame, output_names
+from trt_skin.backends.host_steps import HostSteps
 from trt_skin.backends.onnxruntime import OnnxRuntimeBackend
 from trt_skin.bundle import Bundle
 from trt_skin.errors import BundleError
-from trt_skin.host import HostSteps
-from trt_skin_training.pipeline import load_graph
+from trt_skin_training.networks.pipeline import load_graph
 
 TOLERANCE = 5e-4  # of an output's largest value for that frame, or of 1 if that is larger
 
@@ -24,7 +24,7 @@ def check_parity(bundle: Bundle, frames: NDArray[np.uint8]) -> float:
 
     def checked(part: Bundle, inputs: Sequence[Frame]) -> NDArray[np.float32]:
         expected = [each.numpy() for each in load_graph(part)(torch.from_numpy(np.stack(inputs)))]
-        backend = OnnxRuntimeBackend(part, Options())
+        backend = OnnxRuntimeBackend(part, BackendOptions())
         for count in (len(inputs), 1):
             found = backend.run(inputs[:count])
             for name, theirs in zip(output_names(part), expected, strict=True):

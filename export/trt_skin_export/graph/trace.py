@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from trt_skin.backends.base import INPUT
 from trt_skin_export.graph.farm import as_custom_node
 from trt_skin_training.networks.head import Head
-from trt_skin_training.pipeline import Extractor, Segment
+from trt_skin_training.networks.pipeline import Extractor, Segment
 
 OPSET = 18
 IR_VERSION = 10

@@ -60,7 +60,7 @@ def output_names(bundle: Bundle) -> tuple[str, ...]:
 
 
 @dataclass(frozen=True)
-class Options:
+class BackendOptions:
     """What the caller asked for by name. `None` leaves the choice to the back end."""
 
     device: str | None = None  # "cpu" or "cuda:N"
@@ -80,7 +80,7 @@ class Backend(ABC):
     precision: str
     fused_farm: bool = False  # whether FARM's attention runs as our kernel
     batch_size: int = 1  # the most frames that a stream should give to one `run`
-    lanes: int = 1  # how many threads calling `run` at once keep the device busy
+    concurrency: int = 1  # how many threads calling `run` at once keep the device busy
 
     @abstractmethod
     def run(self, frames: Sequence[Frame]) -> Outputs:

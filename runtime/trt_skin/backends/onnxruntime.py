@@ -7,11 +7,11 @@ from pathlib import Path
 import numpy as np
 import onnxruntime as ort
 
-from trt_skin.backends.base import INPUT, Backend, Frame, Options, Outputs, output_names
-from trt_skin.backends.cpu import THREADS_ALONE, core_count
+from trt_skin.backends.base import INPUT, Backend, BackendOptions, Frame, Outputs, output_names
 from trt_skin.bundle import Bundle
 from trt_skin.errors import BackendError
-from trt_skin.plugins import load_plugin
+from trt_skin.graph.precision import derive_graph
+from trt_skin.system import THREADS_ALONE, core_count
 
 CUDA = "CUDAExecutionProvider"
 
@@ -48,7 +48,7 @@ class OnnxRuntimeBackend(Backend):
 
     name = "onnxruntime"
 
-    def __init__(self, bundle: Bundle, options: Options) -> None:
+    def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
         self.device = options.device or "cpu"
         self.precision = options.precision or "fp32"
         offered = ("fp32", "int8") if self.device == "cpu" else ("fp32", "fp16", "int8")
@@ -60,18 +60,22 @@ class OnnxRuntimeBackend(Backend):
         self._outputs = output_names(bundle)
         self._graph: Path | bytes = bundle.graph_path
         if self.precision != "fp32":
-            self._graph = load_plugin("services", "derive_graph")(bundle, self.precision)
+            self._graph = derive_graph(bundle, self.precision)
         if self.device == "cpu":
-            self.lanes = core_count()
+            self.concurrency = core_count()
             self._session = cpu_session(self._graph, 1)
         else:
-            self.batch_size, self.lanes = 16, 2
+            self.batch_size, self.concurrency = 16, 2
             self._session = cuda_session(self._graph, self.device)
 
     @cached_property
     def _wide_session(self) -> ort.InferenceSession:
-        alone = self.device == "cpu" and self.lanes > 1
-        return cpu_session(self._graph, min(self.lanes, THREADS_ALONE)) if alone else self._session
+        alone = self.device == "cpu" and self.concurrency > 1
+        return (
+            cpu_session(self._graph, min(self.concurrency, THREADS_ALONE))
+            if alone
+            else self._session
+        )
 
     def run(self, frames: Sequence[Frame]) -> Outputs:
         return self._run(self._session, frames)

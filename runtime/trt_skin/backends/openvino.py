@@ -14,17 +14,17 @@ import numpy as np
 from trt_skin.backends.base import (
     INPUT,
     Backend,
+    BackendOptions,
     Frame,
-    Options,
     Outputs,
     input_shape,
     output_names,
 )
-from trt_skin.backends.cpu import THREADS_ALONE, core_count
 from trt_skin.bundle import Bundle
 from trt_skin.errors import BackendError, needs_extra
-from trt_skin.files import cache_folder, write_atomically
-from trt_skin.plugins import load_plugin
+from trt_skin.files import write_atomically
+from trt_skin.graph.precision import derive_graph
+from trt_skin.system import THREADS_ALONE, cache_folder, core_count
 
 # OpenVINO's converter reports each import to Intel. OpenVINO runs without it.
 _CONVERTER = "openvino.tools.ovc"
@@ -56,7 +56,7 @@ class OpenVinoBackend(Backend):
 
     name, device = "openvino", "cpu"
 
-    def __init__(self, bundle: Bundle, options: Options) -> None:
+    def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
         if options.device not in (None, "cpu"):
             raise BackendError(f"openvino cannot run on {options.device}: use --device cpu")
         offered = ("bf16", "fp32") if has_bf16() else ("fp32",)
@@ -65,16 +65,16 @@ class OpenVinoBackend(Backend):
             raise BackendError(
                 f"openvino has no {self.precision} on this CPU: choose from {', '.join(offered)}"
             )
-        self.lanes = core_count()
+        self.concurrency = core_count()
         self._bundle = bundle
         self._graph = bundle.graph_path  # a damaged bundle is refused now
         self._runners: dict[tuple[int, int], _Runner] = {}
 
     def run(self, frames: Sequence[Frame]) -> Outputs:
-        return self._runner(self.lanes, 1).run(frames)
+        return self._runner(self.concurrency, 1).run(frames)
 
     def run_alone(self, frames: Sequence[Frame]) -> Outputs:
-        return self._runner(1, min(self.lanes, THREADS_ALONE)).run(frames)
+        return self._runner(1, min(self.concurrency, THREADS_ALONE)).run(frames)
 
     def close(self) -> None:
         self._runners.clear()
@@ -114,9 +114,7 @@ class OpenVinoBackend(Backend):
         with needs_extra("openvino"):
             import onnx.inliner
 
-        graph = load_plugin("services", "derive_graph")(
-            self._bundle, self.precision, grid_crop=True
-        )
+        graph = derive_graph(self._bundle, self.precision, grid_crop=True)
         # OpenVINO does not read function bodies.
         inlined = onnx.inliner.inline_local_functions(onnx.load_from_string(graph))
         model = _core().read_model(inlined.SerializeToString())

@@ -2,27 +2,30 @@
 
 import logging
 from contextlib import suppress
+from pkgutil import resolve_name
 
-from trt_skin.backends.base import Options
+from trt_skin.backends.base import BackendOptions
+from trt_skin.backends.cuda.backend import GpuBackend
+from trt_skin.backends.cuda.device import Device
+from trt_skin.backends.cuda.engine import Engine, local_state
+from trt_skin.backends.cuda.engine_file import EngineError, EngineFile, path_for
+from trt_skin.backends.cuda.executor import Executor
+from trt_skin.backends.cuda.layout import row_layouts
+from trt_skin.backends.cuda.verify import verify
 from trt_skin.bundle import Bundle
 from trt_skin.errors import BackendError
 from trt_skin.files import write_atomically
-from trt_skin.gpu.backend import GpuBackend
-from trt_skin.gpu.device import Device
-from trt_skin.gpu.engine import Engine, local_state
-from trt_skin.gpu.engine_file import EngineError, EngineFile, path_for
-from trt_skin.gpu.executor import Executor
-from trt_skin.gpu.layout import row_layouts
-from trt_skin.gpu.verify import verify
-from trt_skin.plugins import load_plugin
 
 log = logging.getLogger(__name__)
+
+# The runtime's one call into a heavier package, made only when no engine is named.
+ENGINE_BUILDER = "trt_skin_export.engine.build:cached_engine"
 
 
 class TensorRtBackend(GpuBackend):
     name = "tensorrt"
 
-    def _start(self, bundle: Bundle, options: Options, device: Device) -> Executor:
+    def _start(self, bundle: Bundle, options: BackendOptions, device: Device) -> Executor:
         self.engine = engine = _load_engine(bundle, options, device)
         info = engine.file.info
         self.precision, self.fused_farm = info.precision, info.plugin
@@ -35,7 +38,7 @@ class TensorRtBackend(GpuBackend):
         return executor
 
 
-def _load_engine(bundle: Bundle, options: Options, device: Device) -> Engine:
+def _load_engine(bundle: Bundle, options: BackendOptions, device: Device) -> Engine:
     if options.engine is not None:
         file = EngineFile.read(path_for(options.engine, bundle))
         if options.precision not in (None, file.info.precision):
@@ -44,7 +47,7 @@ def _load_engine(bundle: Bundle, options: Options, device: Device) -> Engine:
                 "leave the precision out, or build another engine"
             )
         return Engine(file, bundle, device)
-    cached_engine = load_plugin("services", "build_engine")
+    cached_engine = resolve_name(ENGINE_BUILDER)
     precision = options.precision or "fp16"
     file = cached_engine(bundle, precision, device.gpu)
     try:

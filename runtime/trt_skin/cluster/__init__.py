@@ -5,16 +5,20 @@ from contextlib import contextmanager
 from typing import Any
 
 from trt_skin.bundle import Bundle
+from trt_skin.cli.run import Producer
 from trt_skin.cluster.connection import connected
 from trt_skin.errors import TrtSkinError
-from trt_skin.outputs.settings import Settings
-from trt_skin.run import Producer
+from trt_skin.outputs.options import OutputOptions
 from trt_skin.sources import Listing
 
 
 @contextmanager
 def on_ray(
-    address: str, listing: Listing, options: dict[str, Any], settings: Settings, cores: int | None
+    address: str,
+    listing: Listing,
+    options: dict[str, Any],
+    settings: OutputOptions,
+    cores: int | None,
 ) -> Iterator[tuple[Producer, Bundle]]:
     if listing.live or listing.watch:
         raise TrtSkinError("--ray needs a fixed list of inputs: leave it out for a live source")

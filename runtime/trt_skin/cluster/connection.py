@@ -10,8 +10,8 @@ from contextlib import contextmanager
 from types import ModuleType
 from unittest import mock
 
-from trt_skin.backends.cpu import core_count
 from trt_skin.errors import TrtSkinError, needs_extra
+from trt_skin.system import core_count
 
 LOCAL = "local"
 _LOOPBACK = ("localhost", "127.0.0.1", "::1")

@@ -16,7 +16,7 @@ from trt_skin.cluster.plan import RETRIES, Actors, chunks, plan_actors
 from trt_skin.cluster.worker import Chunk, Job, Report, Worker
 from trt_skin.errors import TrtSkinError
 from trt_skin.outputs.folder import OutputFolder
-from trt_skin.outputs.settings import Settings
+from trt_skin.outputs.options import OutputOptions
 from trt_skin.result import Result
 from trt_skin.sources import Listing
 
@@ -27,7 +27,7 @@ class Driver:
     """Only the driver writes the journal, so a chunk is recorded once however often it is run."""
 
     def __init__(
-        self, bundle: Bundle, options: dict[str, Any], settings: Settings, cores: int | None
+        self, bundle: Bundle, options: dict[str, Any], settings: OutputOptions, cores: int | None
     ) -> None:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         self._actors = plan_actors(nodes, options, cores)

@@ -12,12 +12,12 @@ from typing import Any
 
 import numpy as np
 
-from trt_skin.command import tamed_libraries
+from trt_skin.cli.process import tamed_libraries
 from trt_skin.errors import TrtSkinError
 from trt_skin.model import Model, load
 from trt_skin.outputs.image_files import ImageFiles
 from trt_skin.outputs.journal import Record
-from trt_skin.outputs.settings import Settings
+from trt_skin.outputs.options import OutputOptions
 from trt_skin.sources import Item, Listing
 
 _MOST_WARNINGS = 10_000  # for one chunk
@@ -29,7 +29,7 @@ class Job:
 
     options: dict[str, Any]  # for `load`
     digest: str  # of the driver's bundle
-    settings: Settings
+    settings: OutputOptions
     output: Path
     cores: int
 

@@ -8,8 +8,8 @@ import trt_skin
 from trt_skin.bundle import Bundle
 from trt_skin.errors import ImageError, needs_extra
 from trt_skin.result import Result
-from trt_skin.sources.frames import dicom_frames
 from trt_skin.sources.item import Item
+from trt_skin.sources.stills import dicom_frames
 
 with needs_extra("dicom"):
     import highdicom

@@ -10,7 +10,7 @@ from trt_skin.backends.base import AnyFrame, on_host
 from trt_skin.decode import read_picture
 from trt_skin.decode.picture import Pixels, shrink
 from trt_skin.errors import ImageError
-from trt_skin.masks import Runs
+from trt_skin.masks.runs import Runs
 from trt_skin.result import Result
 
 _OUTLINE = (0, 255, 120)  # green, which skin never is

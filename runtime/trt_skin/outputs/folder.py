@@ -7,18 +7,17 @@ from contextlib import contextmanager
 from itertools import takewhile
 from pathlib import Path
 
-from trt_skin import layout
 from trt_skin.bundle import Bundle
 from trt_skin.model import Work
-from trt_skin.outputs import earlier
-from trt_skin.outputs.derived import write_derived
-from trt_skin.outputs.film import write_films
+from trt_skin.outputs import layout, resume
 from trt_skin.outputs.image_files import ImageFiles
 from trt_skin.outputs.journal import InOrder, Journal, Record, lock, read_records
 from trt_skin.outputs.naming import Naming
+from trt_skin.outputs.options import OutputOptions
+from trt_skin.outputs.reports import write_derived
 from trt_skin.outputs.rows import FRAME, Columns, csv_header
-from trt_skin.outputs.settings import Settings
 from trt_skin.outputs.spool import write_spooled
+from trt_skin.outputs.video import write_films
 from trt_skin.result import Result
 from trt_skin.sources import Item, Listing
 
@@ -30,8 +29,8 @@ class OutputFolder:
         self,
         path: Path,
         bundle: Bundle,
-        settings: Settings,
-        mode: earlier.Mode = "new",
+        settings: OutputOptions,
+        mode: resume.Mode = "new",
         shard: tuple[int, int] = (0, 1),
     ) -> None:
         self.path, self._bundle, self._settings, self._shard = path, bundle, settings, shard
@@ -43,8 +42,8 @@ class OutputFolder:
         own = path / layout.journal_name(*shard)
         path.mkdir(parents=True, exist_ok=True)
         with self._alone():
-            earlier.make_room(own, header, mode)
-            self._journal = Journal(own, header, earlier.finished_records(own))
+            resume.make_room(own, header, mode)
+            self._journal = Journal(own, header, resume.finished_records(own))
 
     def pending(self, listing: Listing) -> Iterator[Item]:
         """This shard's images that have no record yet, each with its name."""
@@ -81,7 +80,7 @@ class OutputFolder:
     def publish(self, cancel: threading.Event | None = None) -> None:
         """Bring `results.csv` and its kin up to date with the journals."""
         with self._alone():
-            records = InOrder(earlier.journals_in(self.path), cancel)
+            records = InOrder(resume.journals_in(self.path), cancel)
             write_derived(self.path, records, self._bundle.metadata, self._settings)
 
     def publish_rows(self) -> int:
@@ -89,11 +88,11 @@ class OutputFolder:
         if self._settings.features:  # its rows would no longer be those of the table
             (self.path / layout.FEATURES).unlink(missing_ok=True)
         header = csv_header(Columns(self._bundle.metadata.classes))
-        return write_spooled(self.path / layout.RESULTS, header, earlier.journals_in(self.path))
+        return write_spooled(self.path / layout.RESULTS, header, resume.journals_in(self.path))
 
     def publish_videos(self) -> None:
         with self._alone():
-            write_films(self.path, InOrder(earlier.journals_in(self.path)))
+            write_films(self.path, InOrder(resume.journals_in(self.path)))
 
     def close(self) -> None:
         self._journal.close()
@@ -105,7 +104,7 @@ class OutputFolder:
         places: dict[str, int] = {}
         whole: set[str] = set()
         frames: dict[str, set[str]] = defaultdict(set)
-        for journal in earlier.journals_in(self.path) if self._resuming else ():
+        for journal in resume.journals_in(self.path) if self._resuming else ():
             for record in takewhile(lambda _: not stop.is_set(), read_records(journal)):
                 places[name := record.get("moved") or record["name"]] = record["index"]
                 if "row" in record:

@@ -6,16 +6,15 @@ from collections.abc import Callable
 from importlib import import_module
 from pathlib import Path
 
-from trt_skin import layout
 from trt_skin.bundle import Bundle
 from trt_skin.errors import ImageError
 from trt_skin.files import write_atomically
-from trt_skin.mask_png import encode_mask
+from trt_skin.masks.png import encode_mask
 from trt_skin.model import Work
-from trt_skin.outputs import drawing, isic
+from trt_skin.outputs import drawing, isic, layout
 from trt_skin.outputs.journal import Record
+from trt_skin.outputs.options import OutputOptions
 from trt_skin.outputs.rows import Columns, printable
-from trt_skin.outputs.settings import Settings
 
 log = logging.getLogger(__name__)
 
@@ -23,7 +22,7 @@ _File = tuple[str, bytes] | None  # a path in the output folder, and its content
 
 
 class ImageFiles:
-    def __init__(self, folder: Path, bundle: Bundle, settings: Settings) -> None:
+    def __init__(self, folder: Path, bundle: Bundle, settings: OutputOptions) -> None:
         self._folder, self._bundle, self._settings = str(folder), bundle, settings
         self._columns = Columns(bundle.metadata.classes)
         # Each may give a file, and may add to the record what a derived file will need.

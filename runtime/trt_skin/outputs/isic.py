@@ -8,10 +8,10 @@ from typing import TextIO
 import cv2
 import numpy as np
 
-from trt_skin import layout
 from trt_skin.bundle import Metadata
 from trt_skin.errors import ImageError, TrtSkinError
-from trt_skin.masks import full_mask
+from trt_skin.masks.runs import full_mask
+from trt_skin.outputs import layout
 from trt_skin.outputs.journal import Record
 from trt_skin.result import Result
 

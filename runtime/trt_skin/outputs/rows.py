@@ -7,7 +7,7 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from trt_skin.measures import Measures
+from trt_skin.masks.measures import Measures
 from trt_skin.result import Result
 
 Row = dict[str, Any]

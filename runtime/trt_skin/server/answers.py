@@ -5,7 +5,7 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
-from trt_skin.mask_png import encode_mask
+from trt_skin.masks.png import encode_mask
 from trt_skin.outputs.drawing import outline
 from trt_skin.result import Result
 

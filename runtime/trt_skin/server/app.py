@@ -19,7 +19,7 @@ from trt_skin.decode.picture import TOO_LARGE
 from trt_skin.model import Model
 from trt_skin.result import Result
 from trt_skin.server.answers import Answer, MaskForm, Problem, answer_json
-from trt_skin.server.desk import Desk
+from trt_skin.server.batcher import RequestBatcher
 from trt_skin.server.metrics import Metrics
 from trt_skin.server.uploads import read_image, refuse
 
@@ -56,7 +56,7 @@ class _Routes:
 
     @asynccontextmanager
     async def lifespan(self, _app: FastAPI) -> AsyncIterator[None]:
-        with closing(Desk(self._model, self._metrics.batch_size.observe)) as self._desk:
+        with closing(RequestBatcher(self._model, self._metrics.batch_size.observe)) as self._desk:
             yield
 
     async def predict(

@@ -8,10 +8,10 @@ from functools import lru_cache, partial
 from typing import Any
 
 from trt_skin.decode.formats import HEAD_SIZE
-from trt_skin.decode.frames import decoding
+from trt_skin.decode.read import decoding
 from trt_skin.errors import ImageError
 from trt_skin.sources.folders import NOT_IMAGES, Tally
-from trt_skin.sources.item import Item, Later
+from trt_skin.sources.item import Item, LazyContent
 from trt_skin.sources.kinds import is_passed_over, kind_of
 
 _LARGEST_MEMBER = 1 << 30
@@ -39,7 +39,7 @@ def _item(path: str, name: str, size: int, content: "partial[bytes]") -> Item | 
         kind = "image"
     if kind is None or kind == "video":
         return None
-    later = Later(content) if size <= _LARGEST_MEMBER else ImageError(_TOO_LARGE)
+    later = LazyContent(content) if size <= _LARGEST_MEMBER else ImageError(_TOO_LARGE)
     return Item(f"{path}/{name}", later, kind, member=name)
 
 

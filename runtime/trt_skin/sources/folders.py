@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
 
-from trt_skin.decode.frames import unreadable
-from trt_skin.layout import FOLDERS, is_journal
+from trt_skin.decode.read import unreadable
+from trt_skin.outputs.layout import FOLDERS, is_journal
 from trt_skin.sources.item import Item
 from trt_skin.sources.kinds import is_passed_over, kind_of_file
 

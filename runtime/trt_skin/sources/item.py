@@ -16,7 +16,7 @@ class Item:
     """An input as it is listed, or one frame of it."""
 
     source: str  # as shown to the user
-    content: Any  # what `read_frame` takes, or a `Later` that gives it, or an `ImageError`
+    content: Any  # what `read_frame` takes, or a `LazyContent` that gives it, or an `ImageError`
     kind: Kind = "image"
     member: str = ""  # the path inside the archive that `source` begins with
     version: str = ""  # tells apart the files that a watched folder has had under one name
@@ -30,7 +30,7 @@ class Item:
     def load(self) -> Any:
         if isinstance(self.content, ImageError):
             raise self.content
-        return self.content.get() if isinstance(self.content, Later) else self.content
+        return self.content.get() if isinstance(self.content, LazyContent) else self.content
 
     @property
     def stem(self) -> str:
@@ -39,7 +39,7 @@ class Item:
 
 
 @dataclass(frozen=True, slots=True)
-class Later:
+class LazyContent:
     """Content that is read by the thread that decodes it, and only if it is needed."""
 
     get: Callable[[], Any]

@@ -10,13 +10,13 @@ import numpy as np
 from PIL import Image
 
 from trt_skin.errors import ImageError, TrtSkinError
-from trt_skin.pipeline import Pace
 from trt_skin.sources import folders, lists
 from trt_skin.sources.camera import is_camera
-from trt_skin.sources.frames import frames_of
 from trt_skin.sources.item import Item, describe, is_url
 from trt_skin.sources.kinds import ARCHIVES, LISTS, is_litter
+from trt_skin.sources.stills import frames_of
 from trt_skin.sources.watch import follow
+from trt_skin.streaming import Pace
 
 STANDARD_INPUT = "-"
 

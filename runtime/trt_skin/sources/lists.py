@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from trt_skin.errors import ImageError
 from trt_skin.sources.item import Item, describe
 from trt_skin.sources.kinds import kind_of_file
-from trt_skin.tables import read_paths, unquote
+from trt_skin.sources.tables import read_paths, unquote
 
 
 def file_item(path: str) -> Item:

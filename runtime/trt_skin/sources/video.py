@@ -9,7 +9,7 @@ from typing import IO, Any
 import cv2
 
 from trt_skin.decode import Picture
-from trt_skin.decode.frames import unreadable
+from trt_skin.decode.read import unreadable
 from trt_skin.errors import ImageError
 from trt_skin.sources.item import Item
 

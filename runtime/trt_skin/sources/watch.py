@@ -10,8 +10,8 @@ from dataclasses import dataclass, replace
 from trt_skin.decode import read_frame
 from trt_skin.errors import ImageError
 from trt_skin.sources.folders import walk
-from trt_skin.sources.frames import dicom_frames
 from trt_skin.sources.item import Item
+from trt_skin.sources.stills import dicom_frames
 
 POLL = 0.2  # seconds between looks
 SETTLED = 1.0  # a file is tried once it has not changed for so long

@@ -7,15 +7,15 @@ from pathlib import Path
 import pytest
 
 from tests.tiny import trt_skin
+from trt_skin.backends.cuda.engine_file import EngineFile
 from trt_skin.bundle import Bundle
-from trt_skin.gpu.engine_file import EngineFile
 
 pytest.importorskip("tensorrt_rtx")
 
 _WITHOUT_TORCH = """
 import sys
 sys.modules["torch"] = sys.modules["timm"] = None
-from trt_skin.cli import main
+from trt_skin.cli.main import main
 main()
 """
 

@@ -6,12 +6,12 @@ import pytest
 from onnx import TensorProto, helper, numpy_helper
 
 from trt_skin.backends.base import INPUT, Outputs
+from trt_skin.backends.cuda.verify import LIMITS, Gap
 from trt_skin.backends.onnxruntime import cpu_session
 from trt_skin.errors import BackendError
-from trt_skin.gpu.verify import LIMITS, Gap
-from trt_skin.samples import draw
-from trt_skin_export.engine.half import to_half
-from trt_skin_export.engine.precision import derive_graph
+from trt_skin.graph.half import to_half
+from trt_skin.graph.precision import derive_graph
+from trt_skin.synthetic import draw
 from trt_skin_export.engine.turing import without_head_products
 from trt_skin_kernels import OP_TYPE
 

@@ -10,12 +10,12 @@ import pytest
 
 import trt_skin as api
 from tests.tiny import KHAN_SEGMENTER, TINY_CLASSIFIER, TINY_SEGMENTER, draw, trt_skin
-from trt_skin.backends import open_backend
-from trt_skin.backends.base import Options
+from trt_skin.backends.base import BackendOptions
+from trt_skin.backends.host_steps.lcchiv import enhance
 from trt_skin.backends.onnxruntime import OnnxRuntimeBackend
+from trt_skin.backends.select import open_backend
 from trt_skin.bundle import Bundle
 from trt_skin.errors import BundleError
-from trt_skin.host.lcchiv import enhance
 from trt_skin_training.evaluation.overlap import iou
 
 LABELS = ["MEL", "NV", "VASC"] * 3
@@ -49,7 +49,7 @@ def test_the_skin_is_blacked_out_before_the_backbones(khan_bundle):
     frame[24:40, 24:40] = (90, 60, 40, 255)
     outside, inside = frame.copy(), frame.copy()
     outside[14:20, 14:50, :3] = inside[28:36, 28:36, :3] = 0
-    classify = OnnxRuntimeBackend(khan_bundle.parts()[1], Options())
+    classify = OnnxRuntimeBackend(khan_bundle.parts()[1], BackendOptions())
     plain, *changed = classify.run([frame, outside, inside]).features
     gaps = [np.abs(each - plain).max() for each in changed]
     assert gaps[0] < 0.02 * gaps[1]
@@ -80,7 +80,7 @@ def test_lcchiv_alone_keeps_one_graph_and_both_networks_must_agree_on_it(
     bundle, frame = Bundle.open(tmp_path / "b"), DRAWN[0][0][:64, :64]
     assert (bundle.metadata.host_steps, bundle.metadata.graphs) == (["lcchiv"], ["model"])
     with closing(open_backend(bundle, "onnxruntime", ["cpu"])) as backend:
-        bare = OnnxRuntimeBackend(bundle, Options()).run([enhance(frame)])
+        bare = OnnxRuntimeBackend(bundle, BackendOptions()).run([enhance(frame)])
         assert np.array_equal(backend.run([frame]).features, bare.features)
 
 
@@ -90,7 +90,7 @@ def test_a_missing_extra_an_unknown_step_and_a_damaged_graph_are_named(
     folder = shutil.copytree(khan_bundle.folder, tmp_path / "bundle")
     infer = ("infer", tiny_data.parent / "images/0.png", "--model", folder, "--device=cpu")
     with monkeypatch.context() as patch:
-        patch.delitem(sys.modules, "trt_skin.host.contour", raising=False)
+        patch.delitem(sys.modules, "trt_skin.backends.host_steps.contour", raising=False)
         patch.setitem(sys.modules, "skimage.segmentation", None)
         assert "'saliency' extra" in trt_skin(*infer, status=2)
     (folder / "classify.onnx").write_bytes(b"")

@@ -16,7 +16,7 @@ import numpy as np
 from cuda.bindings import driver as real
 
 from tests.gpu.fake import kernel
-from trt_skin.gpu.presence import gpu_count
+from trt_skin.backends.cuda.presence import gpu_count
 
 DEFAULT_STREAM = 1
 HAS_DRIVER = gpu_count() > 0

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from trt_skin.gpu.frames import PTX
+from trt_skin.backends.cuda.device_frames import PTX
 
 _HARNESS = """
 #define __global__

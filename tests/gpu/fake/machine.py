@@ -6,7 +6,7 @@ import pytest
 
 from tests.gpu.fake import codec
 from tests.gpu.fake.driver import FakeDriver
-from trt_skin.gpu import device, library, presence
+from trt_skin.backends.cuda import device, library, presence
 from trt_skin_kernels import plugin
 
 

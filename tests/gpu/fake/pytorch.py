@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 from tests.gpu.fake.driver import DEFAULT_STREAM, require
-from trt_skin_training.cuda_backend import Network
+from trt_skin_training.backend.cuda import Network
 
 
 def install(monkeypatch, driver):

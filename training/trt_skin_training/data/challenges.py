@@ -8,7 +8,7 @@ from dataclasses import replace
 from pathlib import Path
 
 from trt_skin.errors import TrtSkinError
-from trt_skin.tables import read_table
+from trt_skin.sources.tables import read_table
 from trt_skin_training.data.labels import group_of, label_of
 from trt_skin_training.data.samples import Sample
 from trt_skin_training.data.splits import SPLIT_NAMES

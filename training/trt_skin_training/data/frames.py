@@ -12,9 +12,9 @@ from numpy.typing import NDArray
 from PIL import Image, ImageOps
 from tqdm import tqdm
 
+from trt_skin.backends.host_steps.lcchiv import enhance
 from trt_skin.decode import Decoded, read_frame
 from trt_skin.errors import ImageError
-from trt_skin.host.lcchiv import enhance
 from trt_skin_training.data.flips import flipped
 from trt_skin_training.data.samples import Sample
 

@@ -6,7 +6,7 @@ from pathlib import Path
 
 from trt_skin.errors import TrtSkinError
 from trt_skin.outputs import isic
-from trt_skin.tables import Row, TableError
+from trt_skin.sources.tables import Row, TableError
 
 HAM10000_CLASSES = isic.CLASSES
 

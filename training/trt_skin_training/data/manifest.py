@@ -3,7 +3,7 @@
 import os
 from pathlib import Path
 
-from trt_skin.tables import PATH_COLUMNS, Row, TableError, read_table
+from trt_skin.sources.tables import PATH_COLUMNS, Row, TableError, read_table
 from trt_skin_training.data.labels import group_of, label_of
 from trt_skin_training.data.samples import Sample
 from trt_skin_training.data.splits import SPLIT_NAMES

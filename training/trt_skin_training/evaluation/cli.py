@@ -5,7 +5,7 @@ from typing import Any
 
 import click
 
-from trt_skin.options import model_options, output_option
+from trt_skin.cli.options import model_options, output_option
 
 
 @click.command(context_settings={"show_default": True})

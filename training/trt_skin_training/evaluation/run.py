@@ -14,7 +14,7 @@ import trt_skin
 from trt_skin.errors import TrtSkinError
 from trt_skin.files import atomic_text, write_atomically
 from trt_skin.outputs.rows import as_text, printable
-from trt_skin.tables import column_key
+from trt_skin.sources.tables import column_key
 from trt_skin_training.data.challenges import with_side_tables
 from trt_skin_training.data.dataset import Dataset, load_dataset
 from trt_skin_training.data.samples import Sample

@@ -1,0 +1,73 @@
+"""TensorRT 11 and TensorRT for RTX behind one name."""
+
+import logging
+from collections import deque
+from functools import cache
+from importlib import import_module
+from typing import Any
+
+from trt_skin.backends.cuda import presence
+from trt_skin.errors import BackendError
+
+log = logging.getLogger(__name__)
+
+STANDARD, RTX = presence.TENSORRT_MODULES
+TITLES = {STANDARD: "TensorRT", RTX: "TensorRT for RTX"}
+EXTRAS = {STANDARD: "tensorrt", RTX: "rtx"}
+RTX_ARCHITECTURES = ("sm75", "sm80", "sm86", "sm89", "sm120", "sm121")
+
+
+class TensorRT:
+    """An imported TensorRT module, and the logger that must outlive all that it makes."""
+
+    def __init__(self, name: str, module: Any) -> None:
+        self.name, self.trt, self.version = name, module, str(module.__version__)
+        self.is_rtx = name == RTX
+        errors: deque[str] = deque(maxlen=1)
+        self._errors = errors
+
+        class Logger(module.ILogger):
+            def log(self, severity: Any, message: str) -> None:
+                log.debug("%s: %s", severity.name, message)
+                if int(severity) <= int(module.ILogger.Severity.ERROR) and not errors:
+                    errors.append(" ".join(message.split()))
+
+        self.logger = Logger()
+
+    def __str__(self) -> str:
+        return f"{TITLES[self.name]} {self.version}"
+
+    def require_support(self, architecture: str) -> None:
+        if self.is_rtx and architecture not in RTX_ARCHITECTURES:
+            raise BackendError(
+                f"{self} serves {', '.join(RTX_ARCHITECTURES)}, not {architecture}: "
+                "for that GPU, install the 'tensorrt' extra on its machine"
+            )
+
+    def take_error(self) -> str:
+        """The first error logged since the last call: TensorRT's own calls return only a flag."""
+        return self._errors.pop() if self._errors else "no reason given"
+
+
+@cache
+def load_library(name: str | None = None) -> TensorRT:
+    """Import the module called `name`; or else TensorRT 11 if it is there, or TensorRT for RTX."""
+    if name is None:
+        present = [each for each in presence.TENSORRT_MODULES if presence.installed(each)]
+        if len(present) < 2:
+            return load_library(present[0] if present else STANDARD)
+        try:
+            return load_library(STANDARD)
+        except BackendError as error:
+            log.warning("using %s, since %s", TITLES[RTX], error)
+            return load_library(RTX)
+    fix = f"add the '{EXTRAS[name]}' extra (in a checkout, pip install '.[{EXTRAS[name]}]')"
+    if not presence.installed(name):
+        raise BackendError(f"{TITLES[name]} is not installed: {fix}")
+    try:
+        library = TensorRT(name, import_module(name))
+    except (ImportError, OSError) as error:
+        raise BackendError(f"{TITLES[name]} does not import ({error}): {fix}") from error
+    if not library.is_rtx and int(library.version.partition(".")[0]) < 11:
+        raise BackendError(f"{library} is older than 11: {fix}")
+    return library

@@ -1,0 +1,1 @@
+"""The `trt-skin` command and its subcommands."""

@@ -1,0 +1,1 @@
+"""A bundle's graph at a precision. Needs `onnx`, and never PyTorch."""

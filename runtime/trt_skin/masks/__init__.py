@@ -1,0 +1,1 @@
+"""A lesion's mask: its compact form, its PNG and its measures."""

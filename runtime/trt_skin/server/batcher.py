@@ -1,0 +1,71 @@
+"""Every request's image goes into one stream of the model, and so into shared batches."""
+
+import logging
+import threading
+from collections.abc import Callable, Iterator
+from concurrent.futures import Future
+from itertools import count
+from queue import SimpleQueue
+from typing import Any
+
+from trt_skin.model import Model, Work
+from trt_skin.result import Result
+from trt_skin.sources import Item
+
+log = logging.getLogger(__name__)
+
+Render = Callable[[Result], Any]
+
+
+class RequestBatcher:
+    """If the stream fails, the images in it get the error, and a new stream takes the next."""
+
+    def __init__(self, model: Model, on_batch: Callable[[int], None]) -> None:
+        self._model, self._on_batch = model, on_batch
+        self._numbers = count()
+        self._waiting: dict[int, tuple[Future[Any], Render]] = {}
+        self._queue: SimpleQueue[Item | None] = SimpleQueue()
+        self._changing = threading.Lock()
+        self._closed = False
+        self._thread = threading.Thread(target=self._serve, name="trt-skin batcher", daemon=True)
+        self._thread.start()
+
+    def submit(self, image: Any, render: Render) -> Future[Any]:
+        """`render` turns the result into the future's value, on one of the stream's threads."""
+        future: Future[Any] = Future()
+        future.set_running_or_notify_cancel()  # the stream cannot give an image back
+        with self._changing:
+            number = next(self._numbers)
+            self._waiting[number] = future, render
+            self._queue.put(Item("upload", image, index=number))
+        return future
+
+    def close(self) -> None:
+        """Finish what was submitted."""
+        with self._changing:
+            self._closed = True
+            self._queue.put(None)
+        self._thread.join()
+
+    def _serve(self) -> None:
+        while not self._closed or self._waiting:
+            items: Iterator[Any] = iter(self._queue.get, None)
+            try:
+                for _ in self._model.process(items, self._answer, on_batch=self._on_batch):
+                    pass
+            except Exception as error:
+                log.exception("The model failed")
+                self._fail(error)
+
+    def _answer(self, work: Work) -> None:
+        """Here, and not in the stream's order, so that no answer waits for a slower image's."""
+        future, render = self._waiting[work.item.index]
+        future.set_result(render(work.result))
+        del self._waiting[work.item.index]
+
+    def _fail(self, error: Exception) -> None:
+        with self._changing:
+            self._queue.put(None)  # for the old stream's reader
+            waiting, self._waiting, self._queue = self._waiting, {}, SimpleQueue()
+        for future, _ in waiting.values():
+            future.set_exception(error)

@@ -1,0 +1,1 @@
+"""The classifier's head: from features to a calibrated KELM and its thresholds."""

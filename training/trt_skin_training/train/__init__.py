@@ -1,0 +1,1 @@
+"""Training the networks: one loop, and a task for each network."""

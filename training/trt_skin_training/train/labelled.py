@@ -1,0 +1,70 @@
+"""What every network that learns from image labels shares."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import asdict
+
+import numpy as np
+import torch
+from numpy.random import Generator
+from numpy.typing import NDArray
+from torch import Tensor, nn
+from torch.nn import functional as F
+
+from trt_skin_training.configs import ClassifierConfig, SaliencyConfig
+from trt_skin_training.data.dataset import Dataset, class_names, select
+from trt_skin_training.data.flips import balance_by_flips
+from trt_skin_training.data.frames import Frames
+from trt_skin_training.evaluation.figures import auc, balanced_accuracy
+from trt_skin_training.train.loop import Task, balanced
+
+
+class LabelTask(Task):
+    """Rare classes are drawn more often: as flipped copies, or by the square root of their rarity.
+
+    The model's first outputs are the classes' logits.
+    """
+
+    def __init__(
+        self, config: ClassifierConfig | SaliencyConfig, datasets: list[Dataset], flips: bool
+    ) -> None:
+        train, val = (select(datasets, split, "label") for split in ("train", "val"))
+        self.classes = class_names(train, val)
+        train = balance_by_flips(train) if flips else train
+        self.train, self.val = (Frames(s, config.frame_size, config.lcchiv) for s in (train, val))
+        labels, self.val_labels = (
+            np.array([self.classes.index(sample.label or "") for sample in samples])
+            for samples in (train, val)
+        )
+        self.weights = balanced(list(labels), 0 if flips else 0.5)
+        self.targets = F.one_hot(torch.from_numpy(labels)).float()
+        self.recipe = {
+            "kind": config.kind,
+            "config": asdict(config),
+            "classes": self.classes,
+            "data": [dataset.summary() for dataset in datasets],
+        }
+
+    @abstractmethod
+    def inputs(self, frames: Frames, rows: Sequence[int] | NDArray[np.int64]) -> Tensor:
+        """What the model sees of those images, with no augmentation."""
+
+    def batch(self, indices: NDArray[np.int64], rng: Generator, done: float) -> list[Tensor]:
+        return [self.inputs(self.train, indices), self.targets[indices]]
+
+    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return F.cross_entropy(outputs, targets)
+
+    def validate(self, model: nn.Module, device: torch.device) -> dict[str, float]:
+        parts = np.split(np.arange(len(self.val)), range(16, len(self.val), 16))
+        logits = torch.cat([model(self.inputs(self.val, rows).to(device)) for rows in parts])
+        p = logits[:, : len(self.classes)].softmax(1).cpu().numpy()
+        true = self.val_labels
+        right, present, even = p.argmax(1) == true, np.unique(true), np.ones((1, len(true)))
+        return {
+            "accuracy": float(right.mean()),
+            "balanced_accuracy": balanced_accuracy(right, true),
+            "mean_auc": float(np.mean([auc(even, p[:, c], true == c) for c in present])),
+            # The log likelihood, weighted as in training: far steadier than a rare class's recall.
+            "score": float(np.log(p[np.arange(len(p)), true] + 1e-6) @ balanced(list(true), 0.5)),
+        }

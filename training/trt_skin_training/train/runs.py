@@ -1,0 +1,69 @@
+"""Starting or resuming a training run."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from trt_skin.bundle import Bundle
+from trt_skin.errors import TrtSkinError
+from trt_skin_training.checkpoint import LAST
+from trt_skin_training.configs import ClassifierConfig, Config, Schedule
+from trt_skin_training.data.dataset import load_for_training
+from trt_skin_training.devices import choose_device, keep_freed_memory
+from trt_skin_training.networks.backbone import make_backbone
+from trt_skin_training.networks.pipeline import load_pipeline, make_segmenter
+from trt_skin_training.networks.pretrained import lighten_fine_tuning
+from trt_skin_training.networks.saliency import SaliencyNet
+from trt_skin_training.train.classifier import ClassifierTask
+from trt_skin_training.train.loop import Task, Trainer
+from trt_skin_training.train.saliency import SaliencyTask
+from trt_skin_training.train.segmenter import PaperSegmenterTask, SegmenterTask
+
+
+def train(
+    config: Config,
+    data: Sequence[Path],
+    output: Path,
+    *,
+    device: str | None = None,
+    resume: bool = False,
+    new_length: bool = False,
+    init: str | None = None,
+    pretrained: bool = True,
+    consistency: float = 0,
+    paper_recipe: bool = False,
+    **settings: Any,
+) -> None:
+    """Train the network that `config` describes, on the `Schedule` in `settings`."""
+    started = (output / LAST).exists()
+    if started and not resume:
+        raise TrtSkinError(f"{output} already holds a run: pass --resume, or choose a new folder")
+    schedule, where = Schedule(**settings), choose_device(device)
+    datasets = load_for_training(data)
+    output.mkdir(parents=True, exist_ok=True)
+    keep_freed_memory()
+    torch.manual_seed(schedule.seed)
+
+    bundle = Bundle.open(None if init == "shipped" else init) if init else None
+    start = load_pipeline(bundle).requires_grad_() if bundle else None
+    download = pretrained and not started
+    task: Task
+    if isinstance(config, ClassifierConfig):
+        backbone = start.backbone if start else make_backbone(config, download)
+        task = ClassifierTask(backbone, datasets, consistency)
+    else:
+        network = start.segmenter if start else make_segmenter(config, download)
+        if isinstance(network, SaliencyNet):
+            task = SaliencyTask(network, datasets)
+        else:
+            task = (PaperSegmenterTask if paper_recipe else SegmenterTask)(network, datasets)
+    if bundle or pretrained:
+        lighten_fine_tuning(task.model)
+    task.recipe["start"] = bundle.metadata.training if bundle else {"pretrained": pretrained}
+
+    trainer = Trainer(task, schedule, output, where)
+    if started:
+        trainer.resume(new_length)
+    trainer.run()
