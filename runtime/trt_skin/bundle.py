@@ -11,18 +11,28 @@ from typing import Any
 from trt_skin.errors import BundleError
 from trt_skin.files import sha256, write_atomically
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 SHIPPED = Path(__file__).parent / "shipped"
 METADATA, WEIGHTS = "model.json", "model.safetensors"
 LCCHIV, CONTOUR = HOST_STEPS = "lcchiv", "saliency_contour"
 WHOLE, SEGMENT, CLASSIFY = GRAPHS = "model", "segment", "classify"  # each is NAME.onnx
+DIAGNOSES = {  # HAM10000's codes, in its challenge's order
+    "MEL": "Melanoma",
+    "NV": "Nevus",
+    "BCC": "Basal cell carcinoma",
+    "AKIEC": "Actinic keratosis or Bowen's disease",
+    "BKL": "Benign keratosis",
+    "DF": "Dermatofibroma",
+    "VASC": "Vascular lesion",
+}
+_SINCE_FORMAT_2 = ("class_names", "curve")
 
 
 @dataclass(frozen=True)
 class Thresholds:
     lesion_area: float  # a mask that covers less of the frame than this is `no_lesion`
     familiarity: float  # a familiarity score below this is `unfamiliar`
-    malignant: float | None  # the malignant probability that gave 90% sensitivity on `val`
+    malignant: float | None  # the default for `suspicious`; None if `val` could not set one
 
 
 @dataclass(frozen=True)
@@ -41,6 +51,12 @@ class Metadata:
     host_steps: list[str] = field(default_factory=list)
     int8_ranges: dict[str, list[float]] = field(default_factory=dict)  # tensor: [low, high]
     hashes: dict[str, str] = field(default_factory=dict)  # file name: SHA-256
+    class_names: dict[str, str] = field(default_factory=dict)  # class: its full name
+    curve: list[list[float]] = field(default_factory=list)  # [sensitivity, threshold], by the first
+
+    def full_name(self, label: str) -> str:
+        """A class as people call it."""
+        return self.class_names.get(label) or DIAGNOSES.get(label, label)
 
     @property
     def graphs(self) -> list[str]:
@@ -62,11 +78,12 @@ class Bundle:
     folder: Path
     metadata: Metadata
     graph: str = WHOLE  # the one that a back end or an engine is for: see `parts`
+    chosen_threshold: float | None = None  # see `at`
 
     @classmethod
     def open(cls, folder: str | os.PathLike[str] | None = None) -> "Bundle":
-        """Read the bundle in `folder`, or the shipped one."""
-        folder = SHIPPED if folder is None else Path(folder)
+        """Read the bundle in `folder`, or the shipped one for None or the text "shipped"."""
+        folder = SHIPPED if folder in (None, "shipped") else Path(folder or "")
         try:
             fields = json.loads((folder / METADATA).read_bytes())
             version = fields.pop("format_version")
@@ -102,6 +119,39 @@ class Bundle:
         write_atomically(folder / METADATA, json.dumps(fields, indent=1).encode() + b"\n")
         return cls.open(folder)
 
+    @property
+    def threshold(self) -> float | None:
+        """An image is `suspicious` if its `malignant` is at or above this."""
+        chosen = self.chosen_threshold
+        return self.metadata.thresholds.malignant if chosen is None else chosen
+
+    def at(self, sensitivity: float | None = None, threshold: float | None = None) -> "Bundle":
+        """This bundle at another operating point: from its stored curve, or given outright."""
+        if sensitivity is None and threshold is None:
+            return self
+        if sensitivity is not None and threshold is not None:
+            raise BundleError("a sensitivity chooses a threshold: give only one of the two")
+        if not self.metadata.malignant:
+            raise BundleError(f"{self.folder} has no malignant class, so it takes no threshold")
+        if sensitivity is not None:
+            threshold = self._threshold_for(sensitivity)
+        if threshold is None or not 0 <= threshold <= 1:
+            raise BundleError(f"the threshold {threshold} is no probability: give 0 to 1")
+        return replace(self, chosen_threshold=float(threshold))
+
+    def _threshold_for(self, sensitivity: float) -> float:
+        if not (curve := self.metadata.curve):
+            raise BundleError(
+                f"{self.folder} stores no curve of sensitivities, being of format 1 or fitted on "
+                "too few malignant images: give a threshold, which `trt-skin evaluate` can find"
+            )
+        if not curve[0][0] <= sensitivity <= curve[-1][0]:
+            raise BundleError(
+                f"the sensitivity {sensitivity:g} is outside the bundle's curve: "
+                f"give {curve[0][0]:g} to {curve[-1][0]:g}"
+            )
+        return next(threshold for reached, threshold in curve if reached >= sensitivity)
+
     def parts(self) -> "list[Bundle]":
         """This bundle once for each of its graphs, in the order that they run."""
         return [replace(self, graph=graph) for graph in self.metadata.graphs]
@@ -116,8 +166,10 @@ class Bundle:
 
     @cached_property
     def digest(self) -> str:
-        """A hash of everything that decides this bundle's answers."""
-        content = json.dumps(asdict(self.metadata), sort_keys=True)
+        """A hash of everything that decides this bundle's scores, which a threshold does not."""
+        stored = asdict(self.metadata)
+        fields = {k: value for k, value in stored.items() if value or k not in _SINCE_FORMAT_2}
+        content = json.dumps(fields, sort_keys=True)
         content += "" if self.graph == WHOLE else self.graph
         return hashlib.sha256(content.encode()).hexdigest()
 

@@ -1,5 +1,6 @@
 """A loaded model: `predict` for one image and `stream` for many."""
 
+import math
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing
@@ -26,12 +27,21 @@ def load(
     precision: str | None = None,
     engine: str | os.PathLike[str] | None = None,
     device_decode: bool = False,
+    sensitivity: float | None = None,
+    threshold: float | None = None,
+    pixel_size: float | None = None,
 ) -> "Model":
-    """Open a bundle's folder, or the shipped model, on the fastest back end or the one named."""
-    bundle = Bundle.open(model)
+    """Open a bundle's folder, or the shipped model, on the fastest back end or the one named.
+
+    `sensitivity` or `threshold` moves the line for `suspicious`. `pixel_size` is in millimetres,
+    for images that state none.
+    """
+    bundle = Bundle.open(model).at(sensitivity, threshold)
+    if pixel_size is not None and not 0 < pixel_size < math.inf:
+        raise TrtSkinError(f"the pixel size {pixel_size} is no length: give millimetres above 0")
     devices = (device,) if isinstance(device, str) else tuple(device or ())
     opened = open_backend(bundle, backend, devices, precision, engine, device_decode)
-    return Model(bundle, opened, device_decode=device_decode)
+    return Model(bundle, opened, device_decode=device_decode, pixel_size=pixel_size)
 
 
 @dataclass(slots=True)
@@ -46,8 +56,15 @@ class Work:
 class Model:
     """Safe to call from several threads. Close it, or use `with`, to release the device."""
 
-    def __init__(self, bundle: Bundle, backend: Backend, *, device_decode: bool = False) -> None:
-        self.bundle, self.backend = bundle, backend
+    def __init__(
+        self,
+        bundle: Bundle,
+        backend: Backend,
+        *,
+        device_decode: bool = False,
+        pixel_size: float | None = None,
+    ) -> None:
+        self.bundle, self.backend, self.pixel_size = bundle, backend, pixel_size
         self._device_decode = device_decode
         self._pipelines: set[Pipeline] = set()
         self._closed = False
@@ -145,6 +162,8 @@ class Model:
 
     def _prepare(self, item: Item, bgr: bool) -> Work:
         result = Result(item.source, item.frame)
+        if self.pixel_size:
+            result.spacing = (self.pixel_size, self.pixel_size)
         try:
             content = item.load()
             if on_device := self._on_device(content, bgr):
@@ -154,7 +173,8 @@ class Model:
         except ImageError as error:
             result.error = str(error)
             return Work(item, result)
-        result.width, result.height, result.spacing = decoded.width, decoded.height, decoded.spacing
+        result.width, result.height = decoded.width, decoded.height
+        result.spacing = decoded.spacing or result.spacing
         return Work(item, result, decoded.frame)
 
     def _on_device(self, content: Any, bgr: bool) -> tuple[Any, int, int] | None:
@@ -172,5 +192,5 @@ class Model:
             outputs = run([work.frame for work in readable])
             for row, work in enumerate(readable):
                 raw = Outputs._make([output[row] for output in outputs])
-                work.result.interpret(raw, self.bundle.metadata)
+                work.result.interpret(raw, self.bundle)
         return batch

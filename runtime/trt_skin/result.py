@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trt_skin.backends.base import Outputs
-from trt_skin.bundle import Metadata
+from trt_skin.bundle import Bundle
 from trt_skin.decode.picture import Spacing
 from trt_skin.masks.measures import Measures, measure
 from trt_skin.masks.runs import Runs
@@ -29,6 +29,7 @@ class Result:
     label: str | None = None
     probabilities: dict[str, float] = field(default_factory=dict)
     malignant: float | None = None  # the summed probability of the malignant classes
+    suspicious: bool | None = None  # `malignant` is at or above the threshold; None without either
     familiarity: float | None = None
     features: NDArray[np.float32] | None = field(default=None, repr=False)
     spacing: Spacing | None = None
@@ -38,8 +39,9 @@ class Result:
     _mask: NDArray[np.bool_] | None = field(default=None, repr=False, init=False)
     _measures: Measures | None = field(default=None, repr=False, init=False)
 
-    def interpret(self, raw: Outputs, metadata: Metadata) -> None:
+    def interpret(self, raw: Outputs, bundle: Bundle) -> None:
         """Fill in the answer from one row of the graph's outputs."""
+        metadata = bundle.metadata
         scores, familiarity = raw.probabilities.tolist(), float(raw.familiarity)
         share = np.count_nonzero(raw.mask_logits > 0) / raw.mask_logits.size
         found = share >= metadata.thresholds.lesion_area
@@ -56,6 +58,8 @@ class Result:
         self.probabilities = dict(zip(metadata.classes, scores, strict=True))
         if metadata.malignant:
             self.malignant = min(1.0, sum(self.probabilities[name] for name in metadata.malignant))
+            if bundle.threshold is not None:
+                self.suspicious = self.malignant >= bundle.threshold
         self.familiarity, self.features = familiarity, raw.features
 
     @property

@@ -17,8 +17,8 @@ def test_with_no_gpu_the_choice_imports_nothing_heavy():
 import sys
 from trt_skin.backends.cuda import presence
 presence.DRIVER_LIBRARY = "libabsent.so"
-import trt_skin.backends, trt_skin.cli.doctor, trt_skin_export.engine.cli
-print({choice.device for choice in trt_skin.backends.auto_choices()})
+import trt_skin.backends.select, trt_skin.cli.doctor, trt_skin_export.engine.cli
+print({choice.device for choice in trt_skin.backends.select.auto_choices()})
 print({"torch", "tensorrt", "tensorrt_rtx", "cuda.bindings", "onnx"} & set(sys.modules))
 """
     output = subprocess.check_output([sys.executable, "-c", script], text=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from trt_skin.cli.options import model_options, output_option
+from trt_skin.cli.options import model_options, output_option, pixel_size_option
 from trt_skin.errors import TrtSkinError
 from trt_skin.outputs.options import OutputOptions
 
@@ -47,6 +47,7 @@ def _flag(name: str, text: str) -> Any:
 @click.argument("sources", metavar="SOURCE...", nargs=-1, required=True)
 @output_option("Write results.csv and masks here. Without it, results are printed.")
 @model_options
+@pixel_size_option
 @_flag("--no-masks", "Write no masks.")
 @_flag("--features", "Write features.npy, or add the features to printed JSON Lines.")
 @_flag("--jsonl", "Write results.jsonl too, or print JSON Lines even to a terminal.")

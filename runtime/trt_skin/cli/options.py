@@ -24,9 +24,7 @@ def output_option(text: str, required: bool = False) -> Decorator:
 
 # The arguments of `trt_skin.load`.
 model_options = together(
-    click.option(
-        "--model", metavar="BUNDLE", help="A bundle's folder.  [default: the shipped model]"
-    ),
+    click.option("--model", metavar="BUNDLE", help="A bundle's folder.  [default: shipped]"),
     click.option("--engine", metavar="FILE", help="A TensorRT engine from `trt-skin build`."),
     click.option("--backend", type=click.Choice(NAMES), default="auto", show_default=True),
     click.option(
@@ -36,4 +34,15 @@ model_options = together(
         "--precision", type=click.Choice(PRECISIONS), help="[default: the back end's own]"
     ),
     click.option("--device-decode", is_flag=True, help="Decode JPEGs on the GPU."),
+    click.option(
+        "--sensitivity",
+        metavar="S",
+        type=float,
+        help="Set the threshold for `suspicious` from the bundle's curve, as in 0.95.",
+    ),
+    click.option("--threshold", metavar="T", type=float, help="Or set that threshold outright."),
+)
+
+pixel_size_option = click.option(
+    "--pixel-size", metavar="MM", type=float, help="A pixel's side, for files that state none."
 )

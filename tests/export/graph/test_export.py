@@ -124,7 +124,7 @@ def test_a_damaged_or_later_bundle_is_refused_by_name(tiny_bundle, tmp_path):
     with pytest.raises(api.TrtSkinError, match=r"model\.onnx is missing or damaged"):
         api.load(folder, device="cpu")
     for change, cause in [
-        ({"format_version": 2}, "bundle format 2"),
+        ({"format_version": 3}, "bundle format 3"),
         ({"label_weights": [1]}, r"model\.json is damaged"),
         ({"frame_size": 65}, r"model\.json is damaged"),
     ]:
