@@ -1,15 +1,19 @@
 """The contract that every back end keeps."""
 
+import math
+import mmap
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Buffer, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trt_skin.bundle import CLASSIFY, SEGMENT, Bundle
+from trt_skin.bundle import CLASSIFY, SEGMENT, Bundle, Metadata
 from trt_skin.errors import ImageError
 
 INPUT = "frames"  # the graph's input: uint8 RGB, [batch, frame_size, frame_size, 3]
@@ -59,6 +63,85 @@ def output_names(bundle: Bundle) -> tuple[str, ...]:
     return Outputs._fields[:1] if bundle.graph == SEGMENT else Outputs._fields
 
 
+_ALIGNMENT = 256  # bytes, which TensorRT requires of a tensor's address
+
+
+@dataclass(frozen=True)
+class SlotLayout:
+    """Where a batch's frames and outputs lie in one block of memory, on the host or on a GPU.
+
+    The frames come first and the masks last. So however few slots are filled, one copy takes up
+    their frames, and one brings down their outputs with no unused mask.
+    """
+
+    capacity: int  # slots
+    frame: tuple[int, ...]  # the shape of one
+    outputs: dict[str, tuple[int, ...]]  # the shape of one row of each, in the order of `Outputs`
+
+    @classmethod
+    def of(cls, metadata: Metadata, capacity: int) -> "SlotLayout":
+        """For a whole model. A GPU does best with its back end's `batch_size` as the capacity."""
+        rows = {
+            "mask_logits": (metadata.mask_size, metadata.mask_size),
+            "probabilities": (len(metadata.classes),),
+            "box": (4,),
+            "familiarity": (),
+            "features": (metadata.feature_size,),
+        }
+        return cls(capacity, (metadata.frame_size, metadata.frame_size, 3), rows)
+
+    @cached_property
+    def arrays(self) -> dict[str, tuple[int, tuple[int, ...], np.dtype[Any]]]:
+        """The offset, shape and type of the input and of each output, in the order they lie."""
+        arrays, offset = {}, 0
+        for name, row in [(INPUT, self.frame), *reversed(self.outputs.items())]:
+            dtype = np.dtype(np.uint8 if name == INPUT else np.float32)
+            arrays[name] = offset, (self.capacity, *row), dtype
+            offset += _round_up(self.capacity * math.prod(row) * dtype.itemsize, _ALIGNMENT)
+        return arrays
+
+    @property
+    def nbytes(self) -> int:
+        """Whole pages, so that blocks which lie end to end can be pinned one by one."""
+        return _round_up(self.output_span(self.capacity).stop, mmap.PAGESIZE)
+
+    def output_span(self, count: int) -> slice:
+        """The bytes that hold every output of the first `count` slots."""
+        _, (start, _, _), *_ = self.arrays.values()
+        masks, (_, *row), dtype = self.arrays["mask_logits"]
+        return slice(start, masks + count * math.prod(row) * dtype.itemsize)
+
+
+def _round_up(size: int, unit: int) -> int:
+    return -(-size // unit) * unit
+
+
+class Slots:
+    """One batch's frames and outputs, as views of a buffer that processes may share.
+
+    A shared buffer cannot be closed while this, or any array from it, is alive.
+    """
+
+    def __init__(self, layout: SlotLayout, buffer: Buffer, offset: int = 0) -> None:
+        self.layout = layout
+        self.memory = np.frombuffer(memoryview(buffer), np.uint8, layout.nbytes, offset)
+        self.pinned = False  # see `Backend.pinned`
+        arrays = {
+            name: np.ndarray(shape, dtype, self.memory, start)
+            for name, (start, shape, dtype) in layout.arrays.items()
+        }
+        self.frames: NDArray[np.uint8] = arrays[INPUT]  # [capacity, frame_size, frame_size, 3]
+        self._outputs = [arrays[name] for name in layout.outputs]
+
+    def outputs(self, count: int) -> Outputs:
+        """Views of the first `count` slots' outputs, which the next run overwrites."""
+        return Outputs(*(output[:count] for output in self._outputs))
+
+    def store(self, outputs: Outputs) -> None:
+        for target, rows in zip(self._outputs, outputs, strict=False):
+            target[: len(rows)] = rows
+
+
 @dataclass(frozen=True)
 class BackendOptions:
     """What the caller asked for by name. `None` leaves the choice to the back end."""
@@ -93,6 +176,18 @@ class Backend(ABC):
         """`run` for a caller with nothing else in flight, so free to use the whole device."""
         return self.run(frames)
 
+    def run_slots(self, slots: Slots, count: int) -> None:
+        """Run the first `count` frames in `slots`, and leave their outputs there. Thread-safe."""
+        slots.store(self.run(list(slots.frames[:count])))
+
+    def pinned(self, slots: Slots) -> AbstractContextManager[object]:
+        """While inside, a GPU copies straight from and to `slots`, if its driver allows that.
+
+        Otherwise `run_slots` stages each batch. Leave once no run is using the slots, and before
+        their memory is freed.
+        """
+        return nullcontext()
+
     def frame_from_device(self, array: Any) -> tuple[Any, int, int]:
         """A frame for `run`, the width and the height of an RGB image in GPU memory.
 
@@ -109,6 +204,10 @@ class Backend(ABC):
         `data` comes from `plain_jpeg`, so it is whole, upright and needs no colour conversion.
         """
         return None
+
+    def decode_jpegs(self, files: Sequence[bytes]) -> list[tuple[Any, int, int] | None]:
+        """`decode_jpeg` for each of a list, which a GPU decodes together."""
+        return list(map(self.decode_jpeg, files))
 
     def close(self) -> None:  # noqa: B027
         """Release the device's memory."""

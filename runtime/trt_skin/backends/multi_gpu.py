@@ -1,11 +1,12 @@
 """One back end over several GPUs."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import AbstractContextManager, contextmanager
 from itertools import count
 from queue import SimpleQueue
 from typing import Any
 
-from trt_skin.backends.base import Backend, Frame, Outputs
+from trt_skin.backends.base import Backend, Frame, Outputs, Slots
 
 
 class MultiGpuBackend(Backend):
@@ -29,11 +30,15 @@ class MultiGpuBackend(Backend):
                     self._free.put(worker)
 
     def run(self, frames: Sequence[Frame]) -> Outputs:
-        worker = self._free.get()
-        try:
+        with self._next_free() as worker:
             return worker.run(frames)
-        finally:
-            self._free.put(worker)
+
+    def run_slots(self, slots: Slots, count: int) -> None:
+        with self._next_free() as worker:
+            worker.run_slots(slots, count)
+
+    def pinned(self, slots: Slots) -> AbstractContextManager[object]:
+        return self._workers[0].pinned(slots)  # what one GPU pins, all can reach
 
     def frame_from_device(self, array: Any) -> tuple[Any, int, int]:
         return self._workers[0].frame_from_device(array)
@@ -44,3 +49,11 @@ class MultiGpuBackend(Backend):
     def close(self) -> None:
         for worker in self._workers:
             worker.close()
+
+    @contextmanager
+    def _next_free(self) -> Iterator[Backend]:
+        worker = self._free.get()
+        try:
+            yield worker
+        finally:
+            self._free.put(worker)
