@@ -56,7 +56,13 @@ def test_the_csv_and_the_masks(infer, mixed):
 def test_json_lines_and_features_line_up_with_the_csv(infer, mixed):
     infer("in", "-o", "out", "--jsonl", "--features", "--no-masks", status=1)
     lines = list(map(json.loads, Path("out/results.jsonl").read_text().splitlines()))
-    as_text = [{k: "" if v is None else str(v) for k, v in line.items()} for line in lines]
+    as_text = [
+        {
+            k: "" if v is None else v if isinstance(v, str) else json.dumps(v)
+            for k, v in line.items()
+        }
+        for line in lines
+    ]
     assert as_text == read_rows(Path("out")) and not Path("out/masks").exists()
     expected = [[200, 50, 40], [np.nan] * 3, [np.nan] * 3, [10, 50, 250]]
     np.testing.assert_array_equal(np.load("out/features.npy"), expected)
@@ -77,7 +83,7 @@ def test_a_terminal_gets_a_table_and_a_progress_bar(start, mixed, tmp_path):
         return text
 
     table = on_terminal("in")
-    assert re.search(r"ok +MEL +0\.784 +0\.877 +\d+\.\d% +in/a\.png", table)
+    assert re.search(r"ok +- +0\.877 +(Melanoma \()?MEL\)? +0\.784 +\d+\.\d% +in/a\.png", table)
     assert "\x1b[2J" not in table
     assert "0/5" in on_terminal("in", "-o", "out")
 

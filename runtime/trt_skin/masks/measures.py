@@ -9,7 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from trt_skin.decode.picture import Spacing
-from trt_skin.masks.runs import Runs
+from trt_skin.masks.runs import Box, Runs
 
 _TRACED_SIZE = 128  # the lesion's longer side, in the raster on which its border is traced
 _FOLDED_SIZE = 64  # the side of the raster on which it is folded
@@ -30,21 +30,21 @@ class Measures(NamedTuple):
     regions: int
     area_mm2: float | None
     diameter_mm: float | None
+    touches_edge: bool  # the image's edge cuts the mask, so its size is a lower bound
 
 
 def measure(logits: NDArray[np.float32], runs: Runs, spacing: Spacing | None) -> Measures | None:
     """None for an empty mask. `runs` is the mask that `logits` gave."""
     if not len(runs.row):
         return None
-    x, y = int(runs.start.min()), int(runs.row[0])
-    width, height = int(runs.stop.max()) - x, int(runs.row[-1]) + 1 - y
+    x, y, width, height = box = runs.box()
     area = int((runs.stop - runs.start).sum())
 
     # Shape is judged on the skin, where a pixel need not be square.
     across, down = spacing or (1.0, 1.0)
     cell = max(width * across, height * down) / _TRACED_SIZE
     step = (cell / across, cell / down)
-    borders = _trace(logits, runs, (x, y, width, height), step)
+    borders = _trace(logits, runs, box, step)
     border = max(borders, key=cv2.contourArea) if borders else np.zeros((1, 1, 2), np.int32)
     hull = cv2.convexHull(border).reshape(-1, 2)
     span = _span(hull)
@@ -65,13 +65,19 @@ def measure(logits: NDArray[np.float32], runs: Runs, spacing: Spacing | None) ->
         max(1, len(borders)),
         round(area * across * down, 3) if spacing else None,
         round(span * cell, 3) if spacing else None,
+        touches_edge(box, runs.width, runs.height),
     )
+
+
+def touches_edge(box: Box, width: int, height: int) -> bool:
+    """Whether a mask's box reaches an edge of its image."""
+    return box[0] == 0 or box[1] == 0 or box[0] + box[2] == width or box[1] + box[3] == height
 
 
 def _trace(
     logits: NDArray[np.float32],
     runs: Runs,
-    box: tuple[int, int, int, int],
+    box: Box,
     step: tuple[float, float],
 ) -> list[NDArray[Any]]:
     """Each region's outer border, on a raster over `box` whose cells are `step` pixels in size."""

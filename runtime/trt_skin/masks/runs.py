@@ -2,10 +2,13 @@
 
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
+
+Box = tuple[int, int, int, int]  # x, y, width, height
 
 
 @dataclass(frozen=True, slots=True)
@@ -60,6 +63,35 @@ class Runs:
     def to_array(self) -> NDArray[np.bool_]:
         lengths = self.lengths()
         return np.repeat(np.arange(len(lengths)) % 2 == 1, lengths).reshape(self.height, self.width)
+
+    def box(self) -> Box:
+        """The bounding box of a mask that is not empty."""
+        x, y = int(self.start.min()), int(self.row[0])
+        return x, y, int(self.stop.max()) - x, int(self.row[-1]) + 1 - y
+
+    def outline(self) -> list[NDArray[Any]]:
+        """The border pixels of every region and hole, as polygons of (x, y)."""
+        if not len(self.row):
+            return []
+        x, y, width, height = self.box()
+        box = Runs(self.row - y, self.start - x, self.stop - x, width, height).to_array()
+        borders, _ = cv2.findContours(
+            box.view(np.uint8), cv2.RETR_LIST, cv2.CHAIN_APPROX_SIMPLE, offset=(x, y)
+        )
+        return [border.reshape(-1, 2) for border in borders]
+
+    def largest_region(self) -> "Runs":
+        """That region alone, with its holes filled."""
+        borders = self.outline()
+        if len(borders) <= 1:
+            return self
+        border = max(borders, key=cv2.contourArea)
+        x, y, width, height = cv2.boundingRect(border)
+        box = np.zeros((height, width + 2), np.uint8)  # with a margin, so that every run ends
+        cv2.fillPoly(box, [border], 1, offset=(1 - x, -y))
+        flat = box.ravel()
+        row, column = np.divmod((flat[:-1] != flat[1:]).nonzero()[0], width + 2)
+        return Runs(row[0::2] + y, column[0::2] + x, column[1::2] + x, self.width, self.height)
 
 
 def full_mask(logits: NDArray[np.float32], width: int, height: int) -> NDArray[np.bool_]:

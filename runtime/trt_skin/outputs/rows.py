@@ -1,4 +1,4 @@
-"""A result as a row: for JSON Lines, for a spreadsheet and for a terminal."""
+"""A result's row as text: for JSON Lines, for a spreadsheet and for a terminal."""
 
 import csv
 import io
@@ -7,63 +7,49 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
-from trt_skin.masks.measures import Measures
+from trt_skin.bundle import Bundle
+from trt_skin.columns import FRAME, STATUS, Columns, Row
+from trt_skin.legend import Legend
 from trt_skin.result import Result
 
-Row = dict[str, Any]
+__all__ = [
+    "FRAME",
+    "STATUS",
+    "Columns",
+    "TerminalTable",
+    "as_text",
+    "csv_header",
+    "csv_line",
+    "json_line",
+    "printable",
+]
 
-_LEADING = ("source", "frame", "status", "error", "width", "height", "mask", "label")
-FRAME, STATUS = map(_LEADING.index, ("frame", "status"))  # their places among a row's values
-_TRAILING = ("malignant", "familiarity", *Measures._fields)
-_NO_MEASURES = (None,) * len(Measures._fields)
 _FORMULA = tuple("=+-@\t\r\n ＝＋－＠")  # noqa: RUF001
 _NUMBER = re.compile(r"\d[\d.,:/eE -]*")  # or a date: DICOM files have names like 0001
-
-
-class Columns:
-    """The columns for one model's classes."""
-
-    def __init__(self, classes: Sequence[str]) -> None:
-        self.classes = list(classes)
-        taken = {*_LEADING, *_TRAILING, "features"}
-        self.of_class = []
-        for name in classes:
-            column = name
-            while column in taken or (column != name and column in classes):
-                column = f"probability_{column}"
-            taken.add(column)
-            self.of_class.append(column)
-        self.names = [*_LEADING, *self.of_class, *_TRAILING]
-
-    def values(self, result: Result, mask: str | None = None) -> list[Any]:
-        scores = [result.probabilities.get(name) for name in self.classes]
-        scores += (result.malignant, result.familiarity)
-        return [
-            *(result.source, result.frame, result.status, result.error),
-            *(result.width, result.height, mask, result.label),
-            *[None if score is None else round(score, 6) for score in scores],
-            *(result.measures or _NO_MEASURES),
-        ]
-
-    def row(self, values: Sequence[Any]) -> Row:
-        return dict(zip(self.names, values, strict=True))
+_YES_OR_NO = {True: "yes", False: "no", None: "-"}
 
 
 def json_line(row: Row) -> str:
     return json.dumps(row) + "\n"
 
 
-def csv_header(columns: Columns) -> str:
-    return _as_csv(map(as_text, columns.names))
+def csv_header(columns: Columns, kept: Sequence[str] = ()) -> str:
+    return _as_csv(map(as_text, [*columns.names, *kept]))
 
 
 def csv_line(values: Sequence[Any]) -> str:
-    source, frame, status, error, width, height, mask, label, *numbers = values
+    """`values` may go on past the columns, with cells of the user's own."""
+    source, *rest = values
     # After "./" a spreadsheet sees text, and a program still sees the file's path.
     if source.startswith(_FORMULA) or _NUMBER.fullmatch(source):
         source = f"./{source}"
-    text = (source, frame, status, as_text(error), width, height, mask, as_text(label))
-    return _as_csv((*text, *numbers))
+    return _as_csv([source, *map(_cell, rest)])
+
+
+def _cell(value: Any) -> Any:
+    if value is True or value is False:
+        return "true" if value else "false"
+    return as_text(value) if type(value) is str else value
 
 
 def _as_csv(cells: Iterable[Any]) -> str:
@@ -83,26 +69,38 @@ def printable(text: str) -> str:
 class TerminalTable:
     """A line for each result as it comes. The source is last, so no width need be known."""
 
-    def __init__(self, classes: Sequence[str]) -> None:
-        self._label_width = max(len(printable(name)) for name in ["label", *classes])
+    def __init__(self, bundle: Bundle | list[str]) -> None:
+        legend = Legend.of(bundle) if isinstance(bundle, Bundle) else Legend(*[tuple(bundle)] * 2)
+        self._threshold = legend.threshold
+        self._titles = {name: printable(legend.title(name)) for name in legend.classes}
+        self._label_width = max(map(len, ["label", *self._titles.values()]))
 
     def header(self) -> str:
-        return self._line("status", "label", "prob.", "malignant", "area", "source")
+        names = self._line("status", "suspicious", "malignant", "label", "prob.", "area", "source")
+        notes = ['An area with "+" touches the image\'s edge.']
+        if self._threshold is not None:
+            notes.insert(0, f"Suspicious means malignant >= {self._threshold:.3f}.")
+        return f"{' '.join(notes)}\n{names}"
 
     def line(self, result: Result) -> str:
+        """A video's still shows its steadied answer."""
+        label, malignant, suspicious = result.label, result.malignant, result.suspicious
+        if result.steady_label is not None:
+            label, malignant = result.steady_label, result.steady_malignant
+            suspicious = result.steady_suspicious
         measures = result.measures
         source = result.source if result.frame is None else f"{result.source} #{result.frame}"
         return self._line(
             result.status,
-            printable(result.label or "-"),
-            "-" if result.label is None else f"{result.probabilities[result.label]:.3f}",
-            "-" if result.malignant is None else f"{result.malignant:.3f}",
-            f"{measures.area_fraction:.1%}" if measures else "-",
+            _YES_OR_NO[suspicious],
+            "-" if malignant is None else f"{malignant:.3f}",
+            "-" if label is None else self._titles[label],
+            "-" if label is None else f"{result.probabilities[label]:.3f}",
+            f"{measures.area_fraction:.1%}{'+' * measures.touches_edge}" if measures else "-",
             printable(f"{source}: {result.error}" if result.error else source),
         )
 
-    def _line(
-        self, status: str, label: str, top: str, malignant: str, area: str, source: str
-    ) -> str:
-        label = label.ljust(self._label_width)
-        return f"{status:10}  {label}  {top:>5}  {malignant:>9}  {area:>6}  {source}\n"
+    def _line(self, *cells: str) -> str:
+        status, suspicious, malignant, label, top, area, source = cells
+        answer = f"{suspicious:10}  {malignant:>9}  {label:{self._label_width}}  {top:>5}"
+        return f"{status:10}  {answer}  {area:>7}  {source}\n"
