@@ -3,10 +3,13 @@
 import os
 from pathlib import Path
 
-from trt_skin.sources.tables import PATH_COLUMNS, Row, TableError, read_table
+from trt_skin.sources.manifests import COLUMNS
+from trt_skin.sources.tables import Row, TableError, read_table
 from trt_skin_training.data.labels import group_of, label_of
 from trt_skin_training.data.samples import Sample
 from trt_skin_training.data.splits import SPLIT_NAMES
+
+PATH_COLUMNS = COLUMNS["image"]
 
 
 def read_manifest(path: Path) -> list[Sample]:

@@ -1,0 +1,271 @@
+"""What a table of images means: which column has which role, and where each file lies."""
+
+import filecmp
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from functools import cached_property
+
+from trt_skin.sources.tables import (
+    NoHeaderError,
+    Row,
+    Source,
+    Table,
+    TableError,
+    column_key,
+    folded,
+    read_list,
+    read_table,
+    some,
+    unquote,
+)
+
+# The names that a role's column goes by, best first: ours, then those of the public sets.
+COLUMNS = {
+    "image": (
+        *("image", "path", "file", "filename", "file_name", "image_path", "source"),
+        *("image_name", "image_id", "isic_id", "img_id", "derm"),
+    ),
+    "mask": ("mask", "mask_path", "mask_file_name"),
+    "label": ("label", "dx", "diagnosis", "diagnostic", "diagnosis_3", "diagnosis_2", "class"),
+    "malignant": ("malignant", "benign_malignant", "diagnosis_1"),
+    "lesion": ("lesion_id", "lesion", "case_num"),
+    "patient": ("patient_id", "patient"),
+    "group": ("group",),
+    "split": ("split",),
+    "type": ("image_type",),
+}
+_MASK_FOLDER = re.compile(r"(?:.*[\s_-])?(?:masks?|segmentations?|ground_?truth|gt|labels)", re.I)
+_NOT_PICTURES = (".json", ".xml", ".txt", ".csv", ".xmp")  # notes that share an image's name
+
+
+@dataclass(frozen=True)
+class Glossary:
+    """The user's own words: `--column` and `--map`."""
+
+    columns: Mapping[str, str] = field(default_factory=dict)  # role: title, or "" for no column
+    labels: Mapping[str, str] = field(default_factory=dict)  # as written: as the bundle has it
+
+    def names(self, role: str) -> tuple[str, ...]:
+        """The keys that a role's column may have. One that the user gave a role has no other."""
+        if role in self.columns:
+            return tuple(filter(None, [column_key(self.columns[role])]))
+        taken = set(map(column_key, self.columns.values()))
+        return tuple(name for name in COLUMNS[role] if name not in taken)
+
+    def mapped(self, written: str) -> str | None:
+        return self._labels.get(column_key(written))
+
+    def check(self, where: Source, columns: Mapping[str, str]) -> None:
+        """Refuse a `--column` that names none of `columns`."""
+        for title in self.columns.values():
+            if title and column_key(title) not in columns:
+                raise _no_column(where, title, columns)
+
+    @cached_property
+    def _labels(self) -> dict[str, str]:
+        return {column_key(old): new for old, new in self.labels.items()}
+
+
+NO_GLOSSARY = Glossary()
+
+
+@dataclass(frozen=True, slots=True)
+class Entry:
+    line: int
+    written: str  # the image's cell
+    path: str | None
+    error: str | None  # why there is no path
+    cells: dict[str, str]
+    lesion: str
+    patient: str
+
+    @property
+    def lesion_key(self) -> tuple[str, str]:
+        """Clinics number lesions within each patient, so a lesion's own name may repeat."""
+        return self.patient, self.lesion
+
+
+@dataclass(frozen=True)
+class Manifest:
+    path: str
+    columns: dict[str, str]  # key: title
+    roles: dict[str, str]  # role: key
+    entries: list[Entry]
+
+    def key(self, title: str) -> str:
+        """The key in `Entry.cells` of a column that the user named."""
+        if (key := column_key(title)) not in self.columns:
+            raise _no_column(self.path, title, self.columns)
+        return key
+
+    def describe(self) -> Iterator[str]:
+        """What was understood, to be shown before the work starts."""
+        missing = sum(entry.path is None for entry in self.entries)
+        yield f"{self.path}: {len(self.entries) - missing:,} images" + (
+            f", and {missing:,} rows whose file was not found" if missing else ""
+        )
+        if len(self.columns) > 1:
+            yield from describe_columns(self.columns, {r: [key] for r, key in self.roles.items()})
+
+
+class FileFinder:
+    """Finds the file that a cell names, by its path or else by its name among `files`.
+
+    Names match in any letter case, with or without their extension, and from any folder on.
+    """
+
+    def __init__(self, files: Iterable[str]) -> None:
+        self._files = files  # not listed until a path fails
+
+    def find(self, written: str, folder: str, anywhere: bool = True) -> str | None:
+        """Without `anywhere`, only the letter case and the extension may differ from the path."""
+        if path := at_path(written, folder):
+            return path
+        tail = "/" + _comparable(os.path.normpath(unquote(written)))
+        whole = _comparable(os.path.abspath(folder)).rstrip("/") + tail
+        named = self._by_name.get(tail.rpartition("/")[2], ())
+        found = [path for path, form in named if form == whole]
+        found = found or [path for path, form in named if anywhere and form.endswith(tail)]
+        for other in found[1:]:
+            if not filecmp.cmp(found[0], other, shallow=False):
+                raise TableError(f"'{written}' could be {found[0]} or {other}: give its full path")
+        return found[0] if found else None
+
+    @cached_property
+    def _by_name(self) -> dict[str, list[tuple[str, str]]]:
+        index = defaultdict(list)
+        for path in self._files:
+            full = _comparable(os.path.abspath(path))
+            for form in () if full.endswith(_NOT_PICTURES) else {full, os.path.splitext(full)[0]}:
+                index[form.rpartition("/")[2]].append((path, form))
+        return index
+
+
+def read_manifest(
+    path: Source, glossary: Glossary = NO_GLOSSARY, finder: FileFinder | None = None
+) -> Manifest:
+    """Read a table of images, or a list with one path to a line.
+
+    A `finder` stands for a folder of several tables, of which each has only some of the columns.
+    """
+    path = os.fspath(path)
+    table = _image_table(path, glossary)
+    if finder is None:
+        glossary.check(path, table.columns)
+    folder = os.path.dirname(path)
+    finder = finder or FileFinder(_pictures_near(folder))
+    present = {role: [n for n in glossary.names(role) if n in table.columns] for role in COLUMNS}
+    roles = {role: names[0] for role, names in present.items() if names}
+    roles["image"] = _image_column(table, present["image"], folder, finder)
+    # Where other rows give true paths, a file of the same name elsewhere is another picture.
+    anywhere = not any(at_path(row.cells[roles["image"]], folder) for row in table.rows)
+
+    def entry(row: Row) -> Entry:
+        cells, found, cause = row.cells, None, "names no file that exists: check the path"
+        written, lesion, patient = (
+            cells[roles[role]] if role in roles else "" for role in ("image", "lesion", "patient")
+        )
+        try:
+            found = finder.find(written, folder, anywhere)
+        except TableError as error:
+            cause = f"is ambiguous, as {error}"
+        if "label" in roles and (label := glossary.mapped(cells[roles["label"]])) is not None:
+            cells = cells | {roles["label"]: label}
+        error_text = None if found else f"{path}, line {row.line} {cause}"
+        return Entry(row.line, written, found, error_text, cells, lesion, patient)
+
+    return Manifest(path, table.columns, roles, list(map(entry, table.rows)))
+
+
+def at_path(written: str, folder: str) -> str | None:
+    """The file at a path from a table's `folder` or, failing that, from the working folder."""
+    spellings = dict.fromkeys([written, written.replace("\\", "/")]) if written else ()
+    places = (os.path.join(base, path) for base in (folder, "") for path in spellings)
+    return next(filter(os.path.isfile, places), None)
+
+
+def describe_columns(columns: Mapping[str, str], roles: Mapping[str, list[str]]) -> Iterator[str]:
+    used = [
+        f"{role}={'/'.join(columns[key] for key in roles[role])}"
+        for role in COLUMNS
+        if roles.get(role)
+    ]
+    if used:
+        yield f"  columns  {some(used)}"
+    taken = {key for keys in roles.values() for key in keys}
+    if others := [title for key, title in columns.items() if key not in taken]:
+        yield f"  others   {some(others)}"
+
+
+def is_mask_folder(name: str) -> bool:
+    return _MASK_FOLDER.fullmatch(name) is not None
+
+
+def files_below(folder: str) -> Iterator[str]:
+    from trt_skin.outputs.layout import FILES, FOLDERS, is_journal
+    from trt_skin.sources.kinds import is_passed_over
+
+    visited = set()
+    for parent, folders, names in os.walk(folder or ".", followlinks=True):
+        if (real := os.path.realpath(parent)) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        ours = (*FILES, *FOLDERS) if any(map(is_journal, names)) else ()
+        folders[:] = sorted(n for n in folders if not is_passed_over(n) and n not in ours)
+        for name in sorted(names):
+            if not is_passed_over(name) and name not in ours:
+                yield os.path.join(parent if folder else parent[2:], name)
+
+
+def _image_table(path: str, glossary: Glossary) -> Table:
+    images = glossary.names("image")
+    try:
+        table = read_table(path, [name for role in COLUMNS for name in glossary.names(role)])
+        if any(name in table.columns for name in images):
+            return table
+        titles = list(table.columns.values())
+    except NoHeaderError as error:
+        titles = error.titles
+    if "image" in glossary.columns:
+        raise _no_column(path, glossary.columns["image"], dict(enumerate(titles)))
+    if (lines := read_list(path)) is None:
+        raise TableError(
+            f"{path} has several columns, but none is named image: "
+            f"give --column image=NAME with one of {some(titles, 30)}"
+        )
+    return Table({"image": "image"}, [Row(line, {"image": cell}) for line, cell in lines])
+
+
+def _image_column(table: Table, keys: list[str], folder: str, finder: FileFinder) -> str:
+    """The first that names files: `source` may as well be a hospital, beside an `isic_id`."""
+    if len(keys) < 2:
+        return next(iter(keys), "image")
+    for key in keys:
+        try:
+            if any(finder.find(row.cells[key], folder) for row in table.rows):
+                return key
+        except TableError:
+            return key
+    return keys[0]
+
+
+def _pictures_near(folder: str) -> Iterator[str]:
+    """Below the table, and in `images` beside its folder, as Derm7pt has them."""
+    beside = os.path.normpath(os.path.join(folder, os.pardir, "images"))
+    for root in (folder, *[beside] * os.path.isdir(beside)):
+        for path in files_below(root):
+            if not any(map(is_mask_folder, os.path.relpath(path, root or ".").split(os.sep)[:-1])):
+                yield path
+
+
+def _comparable(path: str) -> str:
+    return folded(path.replace("\\", "/"))
+
+
+def _no_column(where: Source, title: str, columns: Mapping) -> TableError:
+    seen = f"choose from {some(columns.values(), 30)}" if columns else "add a table that has it"
+    return TableError(f"{where} has no column '{title}': {seen}")
