@@ -2,21 +2,26 @@
 
 import math
 import os
-from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+import threading
+from collections import Counter
+from collections.abc import Callable, Generator, Iterable, Sequence
 from contextlib import closing
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import replace
+from itertools import chain
 from typing import Any, Self
 
-from trt_skin.backends.base import Backend, Outputs
+import numpy as np
+
+from trt_skin.backends.base import Backend
 from trt_skin.backends.select import open_backend
 from trt_skin.bundle import Bundle
-from trt_skin.decode import ImageSource, read_frame
-from trt_skin.decode.read import plain_jpeg
+from trt_skin.decode import ImageSource
 from trt_skin.errors import ImageError, TrtSkinError
 from trt_skin.result import Result
-from trt_skin.sources import Item, Listing, describe
+from trt_skin.sources.item import Input, Still, Task, describe
+from trt_skin.sources.listing import Listing
 from trt_skin.streaming import Pipeline, Stages
+from trt_skin.workers.worker import Job, Work, Worker
 
 
 def load(
@@ -44,15 +49,6 @@ def load(
     return Model(bundle, opened, device_decode=device_decode, pixel_size=pixel_size)
 
 
-@dataclass(slots=True)
-class Work:
-    """One item on its way through a stream."""
-
-    item: Item
-    result: Result
-    frame: Any = None  # what the networks see; None if the item could not be read
-
-
 class Model:
     """Safe to call from several threads. Close it, or use `with`, to release the device."""
 
@@ -72,8 +68,9 @@ class Model:
     def predict(self, image: ImageSource, *, bgr: bool = False) -> Result:
         """One path, file's bytes, array or PIL image. Raises `ImageError` if it is unreadable."""
         self._check_open()
-        work = self._prepare(Item(describe(image), image), bgr)
-        result = self._run([work], self.backend.run_alone)[0].result
+        worker = Worker(self._job(result_of, bgr), self.backend)
+        work = worker.begin(Task(Input(describe(image), image)), Still(image))
+        result = worker.run([worker.prepare(work)], alone=True)[0].result
         if result.error:
             raise ImageError(f"{result.source}: {result.error}")
         return result
@@ -84,6 +81,7 @@ class Model:
         *,
         bgr: bool = False,
         watch: bool = False,
+        workers: int | None = 0,
     ) -> Generator[Result, None, None]:
         """A result for each image and frame in one source or many: lazy, and in order.
 
@@ -91,52 +89,41 @@ class Model:
         result with the status `error`. With `watch`, folders are followed until the caller stops.
         """
         listing = Listing(sources, watch=watch)
-        return self.process(listing.items(), lambda work: work.result, listing, bgr=bgr)
+        tasks = (Task(given) for given in listing.inputs())
+        return self._results(self.answer(tasks, result_of, listing, workers=workers, bgr=bgr))
 
-    def process[T](
+    def answer[T](
         self,
-        items: Iterator[Item],
+        tasks: Iterable[Task],
         finish: Callable[[Work], T],
         listing: Listing | None = None,
         *,
+        workers: int | None = 0,
         bgr: bool = False,
         keep_images: bool = False,
+        in_order: bool = True,
         on_batch: Callable[[int], None] | None = None,
-    ) -> Generator[T, None, None]:
-        """The stream under `stream` and `infer`, over items that may come from a `listing`.
+    ) -> Generator[list[T], None, None]:
+        """The stream under `stream`, `infer` and the server: what `finish` makes of each still.
 
-        `finish` runs on the stream's own threads. It can load an item again only with
-        `keep_images`, since waiting video frames would otherwise fill the memory. `on_batch` hears
-        the size of each batch that the back end is given.
+        Values come in chunks, as they are ready. `Job` says more of `finish` and `keep_images`.
+        `tasks` may come from a `listing`, and is advanced on the stream's threads.
         """
         self._check_open()
-        backend = self.backend
+        job = self._job(finish, bgr, keep_images)
+        yield from self._on_threads(job, tasks, listing, in_order, on_batch)
+        self._check_open()  # a stream that `close` cut short must not look complete
 
-        def prepare(item: Item) -> Work:
-            work = self._prepare(item, bgr)
-            item.content = item.content if keep_images else None
-            return work
+    def process(self, items: Any, finish: Any, listing: Any = None, **options: Any) -> Any:
+        tasks = (Task(replace(item, kind="opened"), item.name, item) for item in items)
+        with closing(self.answer(tasks, finish, listing, **options)) as chunks:
+            for chunk in chunks:
+                yield from chunk
 
-        def run(frames: list[Any]) -> Outputs:
-            if on_batch:
-                on_batch(len(frames))
-            return backend.run(frames)
-
-        pipeline = Pipeline(
-            items,
-            Stages(prepare, partial(self._run, run=run), finish),
-            concurrency=backend.concurrency,
-            batch_size=backend.batch_size,
-            pace=listing.pace if listing else "waiting",
-            stop=listing.stop if listing else None,
-        )
-        self._pipelines.add(pipeline)
-        try:
-            with closing(pipeline.results()) as results:
-                yield from results
-            self._check_open()  # a stream that `close` cut short must not look complete
-        finally:
-            self._pipelines.discard(pipeline)
+    def warm_up(self) -> None:
+        """Run the graph once, so that it is compiled and known to work."""
+        size = self.bundle.metadata.frame_size
+        self.backend.run([np.zeros((size, size, 3), np.uint8)])
 
     def close(self) -> None:
         if not self._closed:
@@ -160,37 +147,42 @@ class Model:
                 "the model is closed: use it inside its `with` block, or load it again"
             )
 
-    def _prepare(self, item: Item, bgr: bool) -> Work:
-        result = Result(item.source, item.frame)
-        if self.pixel_size:
-            result.spacing = (self.pixel_size, self.pixel_size)
+    def _job[T](self, finish: Callable[[Work], T], bgr: bool, keep_images: bool = False) -> Job[T]:
+        return Job(self.bundle, finish, bgr, keep_images, self.pixel_size, self._device_decode)
+
+    def _results(
+        self, chunks: Generator[list[Result], None, None]
+    ) -> Generator[Result, None, None]:
+        with closing(chunks):
+            for result in chain.from_iterable(chunks):
+                self._check_open()
+                yield result
+
+    def _on_threads[T](
+        self,
+        job: Job[T],
+        tasks: Iterable[Task],
+        listing: Listing | None,
+        in_order: bool = True,
+        on_batch: Callable[[int], None] | None = None,
+    ) -> Generator[list[T], None, None]:
+        worker = Worker(job, self.backend, on_batch)
+        stop = listing.stop if listing else threading.Event()
+        pipeline = Pipeline(
+            worker.open(tasks, listing.tally if listing else Counter(), stop),
+            Stages(worker.prepare, worker.run, job.finish),
+            concurrency=self.backend.concurrency,
+            batch_size=self.backend.batch_size,
+            pace=listing.pace if listing else "waiting",
+            stop=stop,
+            in_order=in_order,
+        )
+        self._pipelines.add(pipeline)
         try:
-            content = item.load()
-            if on_device := self._on_device(content, bgr):
-                frame, result.width, result.height = on_device
-                return Work(item, result, frame)
-            decoded = read_frame(content, self.bundle.metadata.frame_size, bgr=bgr)
-        except ImageError as error:
-            result.error = str(error)
-            return Work(item, result)
-        result.width, result.height = decoded.width, decoded.height
-        result.spacing = decoded.spacing or result.spacing
-        return Work(item, result, decoded.frame)
+            yield from pipeline.chunks()
+        finally:
+            self._pipelines.discard(pipeline)
 
-    def _on_device(self, content: Any, bgr: bool) -> tuple[Any, int, int] | None:
-        if hasattr(content, "__cuda_array_interface__"):
-            if bgr:
-                raise ImageError("an array in GPU memory must be RGB: reverse its channels first")
-            return self.backend.frame_from_device(content)
-        if self._device_decode and (data := plain_jpeg(content)):
-            return self.backend.decode_jpeg(data)
-        return None
 
-    def _run(self, batch: list[Work], run: Callable[[list[Any]], Outputs]) -> list[Work]:
-        readable = [work for work in batch if work.frame is not None]
-        if readable:
-            outputs = run([work.frame for work in readable])
-            for row, work in enumerate(readable):
-                raw = Outputs._make([output[row] for output in outputs])
-                work.result.interpret(raw, self.bundle)
-        return batch
+def result_of(work: Work) -> Result:
+    return work.result

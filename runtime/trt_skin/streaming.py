@@ -2,9 +2,10 @@
 
 import atexit
 import threading
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from itertools import count, takewhile
 from queue import Empty, SimpleQueue
 from typing import Any, Literal
 
@@ -16,7 +17,10 @@ Pace = Literal["ready", "waiting", "live"]
 _Numbered = list[tuple[int, Any]]
 
 _READER_GRACE = 0.5  # seconds to wait for a thread that is blocked in the source
-_LARGEST_GROUP = 8
+LARGEST_GROUP = 8
+_FILLING = 0.05  # seconds that a batch waits for one more item, from a source that is ready
+_SPARE_THREADS = 2  # where order does not matter, these go on while slow items hold the others
+_ALL_PREPARED = (-1, None)
 
 
 @dataclass(frozen=True)
@@ -33,12 +37,16 @@ class _Last:
     error: BaseException | None = None
 
 
+def _threads(job: Callable[[], None], number: int) -> list[threading.Thread]:
+    return [threading.Thread(target=job, name="trt-skin", daemon=True) for _ in range(number)]
+
+
 class Pipeline:
     """With a `batch_size` of 1, each of `concurrency` threads takes its items through every stage.
 
-    With a larger one, a pool prepares items, as many threads run whatever is ready without waiting
-    for more, and a second pool finishes. Either way only a fixed number of items is in flight: a
-    thread needs a ticket to take one, and the consumer returns the ticket.
+    With a larger one, a pool prepares items, as many threads run batches, and a second pool
+    finishes. A batch waits to be filled only if the source is ready. Either way a fixed number of
+    items is in flight: a thread needs a ticket to take one, and the consumer returns the ticket.
     """
 
     def __init__(
@@ -50,7 +58,11 @@ class Pipeline:
         batch_size: int,
         pace: Pace = "waiting",
         stop: threading.Event | None = None,
+        depth: int | None = None,
+        in_order: bool = True,
     ) -> None:
+        """`depth` is how many items may be in flight for each unit of `concurrency`."""
+        self._in_order = in_order
         self._items, self._stages, self._pace = items, stages, pace
         self._concurrency, self._batch_size = concurrency, batch_size
         self._stop = stop or threading.Event()
@@ -60,35 +72,41 @@ class Pipeline:
         self._prepared: SimpleQueue[Any] = SimpleQueue()
         self._answered: SimpleQueue[Any] = SimpleQueue()
         self._done: SimpleQueue[_Numbered] = SimpleQueue()
+        self._gathering = threading.Lock()  # or two threads would each hold half a batch
+        self._preparers: set[threading.Thread] = set()
+        spare = 0 if in_order else _SPARE_THREADS
         if batch_size == 1:
-            jobs = [self._work] * concurrency
+            self._threads = _threads(self._work, concurrency + spare)
         else:
-            jobs = [self._prepare, self._finish] * core_count() + [self._run] * concurrency
-        self._threads = [threading.Thread(target=job, name="trt-skin", daemon=True) for job in jobs]
+            self._preparers.update(_threads(self._prepare, core_count() + spare))
+            self._threads = [*self._preparers, *_threads(self._run, concurrency)]
+            self._threads += _threads(self._finish, core_count() + spare)
         # A live frame that waits in a queue goes stale, so there the source does the dropping.
-        depth = 1 if pace == "live" else 3 * max(batch_size, _LARGEST_GROUP)
+        depth = depth or (1 if pace == "live" else 3 * max(batch_size, LARGEST_GROUP))
         self._window = concurrency * depth
 
-    def results(self) -> Generator[Any, None, None]:
-        """An exception in any stage is raised here, after the results that come before it."""
+    def chunks(self) -> Generator[list[Any], None, None]:
+        """Each run of results that is ready. What a stage raises comes after those before it."""
         waiting: dict[int, Any] = {}
         number = 0
         try:
             self._start()
             while not self._stop.is_set():
-                if number not in waiting:
-                    # Waking now and then lets Ctrl-C in, whichever thread the signal went to.
-                    with suppress(Empty):
-                        waiting.update(self._done.get(timeout=0.2))
-                    continue
-                result = waiting.pop(number)
-                if isinstance(result, _Last):
-                    if result.error is not None:
-                        raise result.error
+                # Waking now and then lets Ctrl-C in, whichever thread the signal went to.
+                with suppress(Empty):
+                    waiting.update(self._done.get(timeout=0.2))
+                    while True:
+                        waiting.update(self._done.get_nowait())
+                chunk = self._due(waiting, number)
+                number += len(chunk)
+                if chunk:
+                    yield chunk
+                for _ in chunk:
+                    self._tickets.put(True)
+                if isinstance(last := waiting.get(number), _Last):
+                    if last.error is not None:
+                        raise last.error
                     return
-                yield result
-                number += 1
-                self._tickets.put(True)
         finally:
             self.close()
 
@@ -112,6 +130,17 @@ class Pipeline:
         self._turn.put(0)
         for thread in self._threads:
             thread.start()
+
+    def _due(self, waiting: dict[int, Any], given: int) -> list[Any]:
+        """Take out of `waiting` what the consumer may have, after the `given` results."""
+        numbers: Iterable[int] = takewhile(waiting.__contains__, count(given))
+        if self._in_order:
+            numbers = takewhile(lambda number: not isinstance(waiting[number], _Last), numbers)
+            return [waiting.pop(number) for number in numbers]
+        for result in waiting.values():
+            if isinstance(result, _Last) and result.error is not None:
+                raise result.error
+        return [waiting.pop(n) for n in list(waiting) if not isinstance(waiting[n], _Last)]
 
     def _take(self, wait: bool = True) -> _Numbered:
         """The next item, or none at the source's end, at a stop, or if it would mean waiting."""
@@ -151,7 +180,7 @@ class Pipeline:
         stages = self._stages
         while taken := self._take():
             # Groups grow as the run goes on, so that a short one still spreads over every lane.
-            grown = min(_LARGEST_GROUP, taken[0][0] // (3 * self._concurrency))
+            grown = min(LARGEST_GROUP, taken[0][0] // (3 * self._concurrency))
             group = self._each(stages.prepare, taken)
             for _ in range(1, grown if self._pace == "ready" else 1):
                 group += self._each(stages.prepare, self._take(wait=False))
@@ -162,9 +191,24 @@ class Pipeline:
         while taken := self._take():
             for prepared in self._each(self._stages.prepare, taken):
                 self._prepared.put(prepared)
+        self._preparers.discard(threading.current_thread())
+        if not self._preparers:
+            self._prepared.put(_ALL_PREPARED)
+
+    def _batch(self) -> _Numbered:
+        """Empty once stopped, or after the last."""
+        batch: _Numbered = []
+        with self._gathering, suppress(Empty):
+            entry = self._prepared.get()
+            while entry is not None and entry is not _ALL_PREPARED:
+                batch.append(entry)
+                if len(batch) == self._batch_size:
+                    break
+                entry = self._prepared.get(self._pace == "ready", _FILLING)
+        return [] if self._stop.is_set() else batch
 
     def _run(self) -> None:
-        while batch := self._available(self._prepared, self._batch_size):
+        while batch := self._batch():
             try:
                 answers = self._stages.run([prepared for _, prepared in batch])
                 for (number, _), answer in zip(batch, answers, strict=True):
@@ -173,7 +217,7 @@ class Pipeline:
                 self._done.put([(number, _Last(error)) for number, _ in batch])
 
     def _finish(self) -> None:
-        while group := self._available(self._answered, _LARGEST_GROUP):
+        while group := self._available(self._answered, LARGEST_GROUP):
             self._done.put(self._each(self._stages.finish, group))
 
     def _available(self, queue: SimpleQueue[Any], most: int) -> _Numbered:

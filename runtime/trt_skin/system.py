@@ -1,23 +1,72 @@
-"""What this machine and this installation offer: cores, the cache's place and plug-ins."""
+"""What this machine and this installation offer: cores, memory, the cache's place and plug-ins."""
 
+import math
 import os
+import sys
+from collections.abc import Iterator
+from contextlib import suppress
 from functools import cache
 from importlib.metadata import EntryPoints, distribution
+from itertools import product
 from pathlib import Path
 from typing import Any
 
-import platformdirs
-
 THREADS_ALONE = 4  # the most that one image uses, since its layers are small
+
+_OWN_GROUPS, _GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
 
 
 def core_count() -> int:
-    """The cores that this process may use, or `TRT_SKIN_THREADS` if that is set."""
+    """The cores that this process may keep busy, or `TRT_SKIN_THREADS` if that is set."""
     if (threads := os.environ.get("TRT_SKIN_THREADS", "")).isdecimal() and int(threads):
         return int(threads)
-    if hasattr(os, "sched_getaffinity"):
-        return len(os.sched_getaffinity(0))
-    return os.cpu_count() or 1
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min([cores or 1, *_core_quotas()])
+
+
+@cache
+def memory_limit() -> int:
+    """The machine's memory in bytes, or its container's limit if that is less."""
+    if sys.platform == "win32":
+        return _windows_memory()
+    limits = _control_files("memory", "memory.max", "memory.limit_in_bytes")
+    installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
+    return min([installed, *(int(words[0]) for _, words in limits if words[0].isdecimal())])
+
+
+def _windows_memory() -> int:
+    import ctypes
+
+    status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which begins with its own size
+    ctypes.windll.kernel32.GlobalMemoryStatusEx(status)  # type: ignore[attr-defined]
+    return int(status[1])
+
+
+@cache
+def _core_quotas() -> list[int]:
+    """`docker run --cpus 2` leaves every core in sight, and stops the process for part of each."""
+    quotas = []
+    for folder, (quota, *period) in _control_files("cpu", "cpu.max", "cpu.cfs_quota_us"):
+        if quota.isdecimal():  # and not "max" or -1
+            length = period[0] if period else (folder / "cpu.cfs_period_us").read_text()
+            quotas.append(math.ceil(int(quota) / int(length)))
+    return quotas
+
+
+def _control_files(controller: str, *names: str) -> Iterator[tuple[Path, list[str]]]:
+    """The words in these files of this process's control group and those above it, on Linux."""
+    try:
+        groups = [line.split(":", 2) for line in _OWN_GROUPS.read_text().splitlines()]
+    except OSError:
+        return
+    for _, controllers, path in groups:
+        if controllers and controller not in controllers.split(","):
+            continue
+        # Version 1 has a tree for each controller. In a container, the tree's root is its group.
+        root, group = _GROUPS / (controller if controllers else ""), Path(path.lstrip("/"))
+        for folder, name in product([group, *group.parents], names):
+            with suppress(OSError):
+                yield root / folder, (root / folder / name).read_text().split()
 
 
 @cache
@@ -32,4 +81,6 @@ def load_plugin(group: str, name: str) -> Any:
 
 def cache_folder() -> Path:
     """Where engines and other files that can be rebuilt are kept."""
+    import platformdirs
+
     return Path(os.environ.get("TRT_SKIN_CACHE") or platformdirs.user_cache_dir("trt-skin", False))

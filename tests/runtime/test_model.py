@@ -129,11 +129,10 @@ def test_a_failure_in_any_stage_is_raised_and_ends_every_thread(
     items = map(step("source"), itertools.count())
     seen = []
     with pytest.raises(ZeroDivisionError):
-        seen.extend(
-            Pipeline(
-                items, stages, concurrency=concurrency, batch_size=batch_size, pace=pace
-            ).results()
+        pipeline = Pipeline(
+            items, stages, concurrency=concurrency, batch_size=batch_size, pace=pace
         )
+        seen.extend(itertools.chain.from_iterable(pipeline.chunks()))
     assert seen == list(range(len(seen))) and 70 - batch_size < len(seen) <= 70
     assert not threads()
 

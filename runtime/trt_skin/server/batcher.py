@@ -8,9 +8,10 @@ from itertools import count
 from queue import SimpleQueue
 from typing import Any
 
-from trt_skin.model import Model, Work
+from trt_skin.model import Model
 from trt_skin.result import Result
-from trt_skin.sources import Item
+from trt_skin.sources.item import Input, Task
+from trt_skin.workers.worker import Work
 
 log = logging.getLogger(__name__)
 
@@ -24,7 +25,7 @@ class RequestBatcher:
         self._model, self._on_batch = model, on_batch
         self._numbers = count()
         self._waiting: dict[int, tuple[Future[Any], Render]] = {}
-        self._queue: SimpleQueue[Item | None] = SimpleQueue()
+        self._queue: SimpleQueue[Task | None] = SimpleQueue()
         self._changing = threading.Lock()
         self._closed = False
         self._thread = threading.Thread(target=self._serve, name="trt-skin batcher", daemon=True)
@@ -37,7 +38,7 @@ class RequestBatcher:
         with self._changing:
             number = next(self._numbers)
             self._waiting[number] = future, render
-            self._queue.put(Item("upload", image, index=number))
+            self._queue.put(Task(Input("upload", image), tag=number))
         return future
 
     def close(self) -> None:
@@ -49,19 +50,20 @@ class RequestBatcher:
 
     def _serve(self) -> None:
         while not self._closed or self._waiting:
-            items: Iterator[Any] = iter(self._queue.get, None)
+            tasks: Iterator[Any] = iter(self._queue.get, None)
             try:
-                for _ in self._model.process(items, self._answer, on_batch=self._on_batch):
+                for _ in self._model.answer(
+                    tasks, self._answer, in_order=False, on_batch=self._on_batch
+                ):
                     pass
             except Exception as error:
                 log.exception("The model failed")
                 self._fail(error)
 
     def _answer(self, work: Work) -> None:
-        """Here, and not in the stream's order, so that no answer waits for a slower image's."""
-        future, render = self._waiting[work.item.index]
+        future, render = self._waiting[work.task.tag]
         future.set_result(render(work.result))
-        del self._waiting[work.item.index]
+        del self._waiting[work.task.tag]
 
     def _fail(self, error: Exception) -> None:
         with self._changing:

@@ -1,4 +1,4 @@
-"""The unit that sources yield and streams work on."""
+"""What sources yield and streams work on: an input, the task for it, and its stills."""
 
 import os
 import re
@@ -8,33 +8,55 @@ from typing import Any, Literal
 
 from trt_skin.errors import ImageError
 
-Kind = Literal["image", "dicom", "video", "camera"]  # all but the first may hold several frames
+Kind = Literal["image", "dicom", "video", "camera"]  # all but the first may hold several stills
 
 
 @dataclass(slots=True)
-class Item:
-    """An input as it is listed, or one frame of it."""
+class Input:
+    """A file, an archive's member, a camera or an image in memory, as it is listed."""
 
     source: str  # as shown to the user
     content: Any  # what `read_frame` takes, or a `LazyContent` that gives it, or an `ImageError`
     kind: Kind = "image"
     member: str = ""  # the path inside the archive that `source` begins with
     version: str = ""  # tells apart the files that a watched folder has had under one name
-    frame: int | None = None
-    fps: float | None = None
-    # Given by `Naming`, for a run that writes files:
-    index: int = 0  # the input's place in the listing
-    key: int = 0  # recognises the input in a later run
-    name: str = ""  # the input's own path under each output folder, with no extension
 
     def load(self) -> Any:
-        if isinstance(self.content, ImageError):
-            raise self.content
-        return self.content.get() if isinstance(self.content, LazyContent) else self.content
+        return _loaded(self.content)
+
+
+@dataclass(slots=True)
+class Task:
+    """An input as it is handed to a stream, with what the caller wants to see again."""
+
+    input: Input
+    name: str = ""  # the input's own path under each output folder, with no extension
+    tag: Any = None
+    done: frozenset[int] = frozenset()  # the numbers of the stills to skip
+
+
+@dataclass(slots=True)
+class Still:
+    """One picture of an input. A photograph has one, with no number."""
+
+    content: Any  # as in `Input`
+    frame: int | None = None
+    fps: float | None = None
+
+    def load(self) -> Any:
+        return _loaded(self.content)
+
+
+@dataclass(slots=True)
+class Item(Input):
+    frame: int | None = None
+    fps: float | None = None
+    index: int = 0
+    key: int = 0
+    name: str = ""
 
     @property
     def stem(self) -> str:
-        """`name`, made particular to the frame."""
         return self.name if self.frame is None else f"{self.name}/{self.frame:06}"
 
 
@@ -44,6 +66,12 @@ class LazyContent:
 
     get: Callable[[], Any]
     owner: Any = None  # the `DicomImage` that it is a frame of
+
+
+def _loaded(content: Any) -> Any:
+    if isinstance(content, ImageError):
+        raise content
+    return content.get() if isinstance(content, LazyContent) else content
 
 
 def is_url(source: str) -> bool:
