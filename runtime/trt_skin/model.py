@@ -20,6 +20,7 @@ from trt_skin.errors import ImageError, TrtSkinError
 from trt_skin.result import Result
 from trt_skin.sources.item import Input, Still, Task, describe
 from trt_skin.sources.listing import Listing
+from trt_skin.steady import Steadier
 from trt_skin.streaming import Pipeline, Stages
 from trt_skin.workers.worker import Job, Work, Worker
 
@@ -153,9 +154,11 @@ class Model:
     def _results(
         self, chunks: Generator[list[Result], None, None]
     ) -> Generator[Result, None, None]:
+        steadier = Steadier(self.bundle)
         with closing(chunks):
             for result in chain.from_iterable(chunks):
                 self._check_open()
+                steadier.apply(result)
                 yield result
 
     def _on_threads[T](

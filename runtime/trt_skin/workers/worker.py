@@ -17,9 +17,11 @@ from trt_skin.bundle import Bundle
 from trt_skin.decode import Picture, read_frame
 from trt_skin.decode.read import plain_jpeg
 from trt_skin.errors import ImageError
+from trt_skin.legend import Legend
 from trt_skin.result import Result
 from trt_skin.sources.item import Input, Item, Still, Task
 from trt_skin.sources.stills import frames_of
+from trt_skin.steady import scene_of
 from trt_skin.streaming import LARGEST_GROUP
 
 
@@ -74,6 +76,7 @@ class Worker[T]:
     ) -> None:
         """`on_batch` hears the size of each batch that the back end is given."""
         self._job, self._backend, self._on_batch = job, backend, on_batch
+        self._legend = Legend.of(job.bundle)
         self._before = getattr(job.finish, "before", None)
 
     def answer(self, tasks: Iterable[Task], stop: threading.Event) -> Iterator[T]:
@@ -100,7 +103,7 @@ class Worker[T]:
                     yield self.begin(task, still)
 
     def begin(self, task: Task, still: Still) -> Work:
-        result = Result(task.input.source, still.frame)
+        result = Result(task.input.source, still.frame, legend=self._legend)
         if size := self._job.pixel_size:
             result.spacing = (size, size)
         return Work(task, still, result)
@@ -138,6 +141,8 @@ class Worker[T]:
             for row, work in enumerate(readable):
                 raw = Outputs._make([output[row] for output in outputs])
                 work.result.interpret(raw, self._job.bundle)
+                if work.input.kind in ("video", "camera"):
+                    work.result.scene = scene_of(work.frame, work.result)
         return batch
 
     def _decode(self, work: Work, content: Any) -> None:
