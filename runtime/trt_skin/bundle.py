@@ -77,7 +77,6 @@ class Metadata:
 class Bundle:
     folder: Path
     metadata: Metadata
-    graph: str = WHOLE  # the one that a back end or an engine is for: see `parts`
     chosen_threshold: float | None = None  # see `at`
 
     @classmethod
@@ -152,29 +151,58 @@ class Bundle:
             )
         return next(threshold for reached, threshold in curve if reached >= sensitivity)
 
-    def parts(self) -> "list[Bundle]":
-        """This bundle once for each of its graphs, in the order that they run."""
-        return [replace(self, graph=graph) for graph in self.metadata.graphs]
+    def graphs(self) -> "list[BundleGraph]":
+        """Its one or two ONNX graphs, in the order that they run."""
+        return [BundleGraph(self, name) for name in self.metadata.graphs]
 
-    @cached_property
-    def graph_path(self) -> Path:
-        return self._verified(f"{self.graph}.onnx")
+    parts = graphs  # OLD
+
+    @property  # OLD
+    def graph_path(self) -> Path:  # OLD
+        return self.graphs()[0].path  # OLD
 
     @cached_property
     def weights_path(self) -> Path:
-        return self._verified(WEIGHTS)
+        return self.verified(WEIGHTS)
 
     @cached_property
     def digest(self) -> str:
         """A hash of everything that decides this bundle's scores, which a threshold does not."""
+        return self.digest_with("")
+
+    def digest_with(self, suffix: str) -> str:
         stored = asdict(self.metadata)
         fields = {k: value for k, value in stored.items() if value or k not in _SINCE_FORMAT_2}
-        content = json.dumps(fields, sort_keys=True)
-        content += "" if self.graph == WHOLE else self.graph
-        return hashlib.sha256(content.encode()).hexdigest()
+        return hashlib.sha256((json.dumps(fields, sort_keys=True) + suffix).encode()).hexdigest()
 
-    def _verified(self, name: str) -> Path:
+    def verified(self, name: str) -> Path:
+        """The path of one of its files, which has the hash that `model.json` gives."""
         path = self.folder / name
         if not path.is_file() or sha256(path) != self.metadata.hashes.get(name):
             raise BundleError(f"{path} is missing or damaged: copy or export the bundle again")
         return path
+
+
+@dataclass(frozen=True)
+class BundleGraph:
+    """One of a bundle's ONNX graphs: what a back end runs, and what an engine is built from."""
+
+    bundle: Bundle
+    name: str  # one of `GRAPHS`
+
+    @property
+    def metadata(self) -> Metadata:
+        return self.bundle.metadata
+
+    @cached_property
+    def path(self) -> Path:
+        return self.bundle.verified(f"{self.name}.onnx")
+
+    @cached_property
+    def digest(self) -> str:
+        """The bundle's digest, told apart for each of two graphs."""
+        return self.bundle.digest if self.name == WHOLE else self.bundle.digest_with(self.name)
+
+    graph = property(lambda self: self.name)  # OLD
+    graph_path = property(lambda self: self.path)  # OLD
+    weights_path = property(lambda self: self.bundle.weights_path)  # OLD

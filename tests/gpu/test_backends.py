@@ -1,13 +1,16 @@
 """What the tensorrt and torch back ends both promise on a GPU."""
 
 import gc
+import mmap
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import numpy as np
 import pytest
 
 import trt_skin
 from tests.gpu.helpers import assert_rows, upload
+from trt_skin.backends.base import SlotLayout, Slots
 from trt_skin.backends.cuda import presence
 from trt_skin.backends.cuda.device import Device
 from trt_skin.backends.select import open_backend
@@ -41,6 +44,48 @@ def test_two_graphs_and_their_host_steps_agree_with_the_cpu(
         for found, reference in zip(model.stream(mixed), expected, strict=True):
             assert np.mean(found.mask == reference.mask) > 0.98
             assert found.probabilities == pytest.approx(reference.probabilities, abs=0.1)
+
+
+def shared_blocks(bundle, count, capacity=32):
+    layout = SlotLayout.of(bundle.metadata, capacity)
+    memory = mmap.mmap(-1, count * layout.nbytes)
+    return [Slots(layout, memory, index * layout.nbytes) for index in range(count)]
+
+
+def test_every_gpu_runs_batches_in_shared_memory(backend_name, keep, tiny_bundle, frames, expected):
+    devices = [f"cuda:{ordinal}" for ordinal in range(presence.gpu_count())]
+    backend = keep(open_backend(tiny_bundle, backend_name, devices, "fp32"))
+    spans = [range(8, 40), range(3, 6), range(20, 29), range(1, 2)]
+    blocks = shared_blocks(tiny_bundle, len(spans))
+    with ExitStack() as stack, ThreadPoolExecutor(backend.concurrency) as pool:
+        for slots, span in zip(blocks, spans, strict=True):
+            stack.enter_context(backend.pinned(slots))
+            slots.frames[: len(span)] = frames[span.start : span.stop]
+        list(pool.map(backend.run_slots, blocks, map(len, spans)))
+    for slots, span in zip(blocks, spans, strict=True):
+        assert_rows(slots.outputs(len(span)), expected, span)
+
+
+@pytest.mark.parametrize("capacity", [32, 6])
+@pytest.mark.parametrize("can_register", [True, False])
+def test_slots_cost_one_copy_each_way_and_are_staged_only_if_they_must_be(
+    fake, keep, tiny_bundle, frames, expected, can_register, capacity
+):
+    fake.add_tensorrt()
+    fake.driver.can_register = can_register
+    backend = keep(open_backend(tiny_bundle, "tensorrt"))
+    (slots,) = shared_blocks(tiny_bundle, 1, capacity)
+    slots.frames[:5] = frames[:5]
+    staging = [block.content for block in fake.driver.blocks.values() if block.pinned]
+    before = np.concatenate(staging)
+    with backend.pinned(slots):
+        fake.driver.calls.clear()
+        backend.run_slots(slots, 5)
+        assert (fake.driver.calls["cuMemcpyAsync"], fake.driver.calls["cuGraphLaunch"]) == (2, 1)
+        assert np.array_equal(np.concatenate(staging), before) == (can_register and capacity == 32)
+        backend.close()
+    assert_rows(slots.outputs(5), expected, range(5))
+    assert not slots.pinned and fake.driver.in_use() == 0
 
 
 def test_a_stream_over_every_gpu_keeps_its_order(backend_name, keep, tiny_bundle, frames, expected):

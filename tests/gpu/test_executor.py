@@ -7,15 +7,14 @@ import numpy as np
 import pytest
 
 from tests.gpu.fake.driver import Misuse
-from trt_skin.backends.base import INPUT, Outputs
+from trt_skin.backends.base import INPUT, Outputs, SlotLayout, Slots
 from trt_skin.backends.cuda.device import Device, Stream
-from trt_skin.backends.cuda.executor import SLOTS, Executor
-from trt_skin.backends.cuda.layout import row_layouts
-from trt_skin.bundle import Bundle
+from trt_skin.backends.cuda.executor import LANES, Executor
+from trt_skin.bundle import WHOLE, Bundle, BundleGraph
 from trt_skin.errors import BackendError
 
 SIZES = SimpleNamespace(frame_size=16, mask_size=8, classes="abc", feature_size=5)
-LAYOUTS = row_layouts(Bundle(None, SIZES))
+GRAPH = BundleGraph(Bundle(None, SIZES), WHOLE)
 FRAMES = list(np.random.default_rng(0).integers(0, 64, (70, 16, 16, 3), np.uint8))
 
 
@@ -43,7 +42,7 @@ def is_right(outputs, frames):
 
 @pytest.fixture
 def start(keep):
-    return lambda bind=bind: keep(Executor(keep(Device(0)), LAYOUTS, bind))
+    return lambda bind=bind: keep(Executor(keep(Device(0)), GRAPH, bind))
 
 
 @pytest.mark.parametrize("spin", [False, True])
@@ -56,7 +55,7 @@ def test_every_count_is_padded_split_and_trimmed(machine, start, spin):
 
 def test_results_outlive_later_batches_and_the_device(machine):
     device = Device(0)
-    executor = Executor(device, LAYOUTS, bind)
+    executor = Executor(device, GRAPH, bind)
     results = [executor.run(FRAMES[at : at + 3]) for at in range(5)]
     executor.close()
     device.close()
@@ -73,9 +72,9 @@ def test_threads_get_their_own_rows(machine, start):
 
 
 @pytest.mark.parametrize("frame", [FRAMES[0][:1], FRAMES[0].astype(np.float32)])
-def test_a_wrong_frame_is_refused_and_frees_its_slot(machine, start, frame):
+def test_a_wrong_frame_is_refused_and_frees_its_lane(machine, start, frame):
     executor = start()
-    for _ in range(SLOTS + 1):
+    for _ in range(LANES + 1):
         with pytest.raises(ValueError, match=r"must be uint8 \(16, 16, 3\)"):
             executor.run([FRAMES[0], frame])
     assert is_right(executor.run(FRAMES[5:7]), FRAMES[5:7])
@@ -87,12 +86,27 @@ def test_a_batch_is_one_graph_launch_with_no_allocation_or_device_wait(fake, sta
     executor.run(FRAMES[:5])
     assert fake.driver.calls == {
         "cuCtxPushCurrent": 1,
-        "cuMemcpyAsync": 5 + len(Outputs._fields),
+        "cuMemcpyAsync": 2,
         "cuGraphLaunch": 1,
         "cuEventRecord": 1,
         "cuEventSynchronize": 1,
         "cuCtxPopCurrent": 1,
     }
+
+
+@pytest.mark.parametrize(
+    ("sizes", "capacity", "count", "message"),
+    [
+        (SIZES, 32, 0, "1 to 32 frames, not 0"),
+        (SIZES, 4, 5, "1 to 4 frames, not 5"),
+        (SIZES, 40, 33, "1 to 32 frames, not 33"),
+        (SimpleNamespace(**vars(SIZES) | {"mask_size": 9}), 32, 1, "the slots are for"),
+    ],
+)
+def test_slots_that_do_not_fit_are_refused(fake, start, sizes, capacity, count, message):
+    layout = SlotLayout.of(sizes, capacity)
+    with pytest.raises(ValueError, match=message):
+        start().run_slots(Slots(layout, bytearray(layout.nbytes)), count)
 
 
 def test_a_second_batch_runs_while_the_first_is_in_flight(fake, start, monkeypatch):
@@ -111,9 +125,9 @@ def test_a_second_batch_runs_while_the_first_is_in_flight(fake, start, monkeypat
 
 def test_a_lost_device_gives_an_error_and_still_closes(fake):
     device = Device(0)
-    executor = Executor(device, LAYOUTS, bind)
+    executor = Executor(device, GRAPH, bind)
     fake.driver.fault = "ILLEGAL_ADDRESS"
-    for _ in range(SLOTS + 1):
+    for _ in range(LANES + 1):
         with pytest.raises(BackendError, match=r"ILLEGAL_ADDRESS.*nvidia-smi"):
             executor.run(FRAMES[:2])
     executor.close()

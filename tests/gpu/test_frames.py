@@ -10,6 +10,7 @@ from PIL import Image
 import trt_skin
 from tests.gpu import ptx
 from tests.gpu.helpers import upload
+from trt_skin.backends.cuda import device_frames
 from trt_skin.backends.cuda.device import Device
 from trt_skin.backends.cuda.device_frames import PTX, FrameMaker, GpuFrame
 from trt_skin.decode import read_frame
@@ -156,11 +157,24 @@ def codec(machine):
 def test_a_jpeg_decodes_close_to_the_cpus(codec, keep, device, options):
     maker, data = keep(FrameMaker(device, SIZE, decode=True)), jpeg(quality=92, **options)
     wanted = read_frame(data, SIZE)
-    for _ in range(10):  # so that each lane reuses its buffer
-        frame, *size = maker.from_jpeg(data)
+    first, unreadable, last = maker.from_jpegs([data, b"\xff\xd8\xff\xd9", data])
+    for frame, *size in (first, last):
         assert size == [wanted.width, wanted.height]
         assert np.abs(frame.to_host().astype(int) - wanted.frame).mean() < 1.5
-    assert maker.from_jpeg(b"\xff\xd8\xff\xd9") is None
+    assert unreadable is None
+
+
+def test_a_list_is_one_call_and_one_wait_unless_its_pixels_are_too_many(
+    fake, keep, device, monkeypatch
+):
+    fake.add_codec()
+    maker, widths = keep(FrameMaker(device, SIZE, decode=True)), range(100, 112)
+    files, calls = [jpeg(width, 100) for width in widths], fake.driver.calls
+    assert [made[1] for made in maker.from_jpegs(files)] == list(widths)
+    assert (calls["decode"], calls["cuEventSynchronize"]) == (1, 1)
+    monkeypatch.setattr(device_frames, "_MOST_LIST_PIXELS", 45_000)
+    assert [made[1] for made in maker.from_jpegs(files)] == list(widths)
+    assert calls["decode"] == 1 + 3
 
 
 def test_turned_odd_and_damaged_files_fare_as_with_the_cpu_decoder(
@@ -174,7 +188,7 @@ def test_turned_odd_and_damaged_files_fare_as_with_the_cpu_decoder(
         options = {"backend": backend_name, "precision": "fp32", "device_decode": decode}
         with trt_skin.load(tiny_bundle.folder, **options) as model:
             outcomes.append([(r.error, r.width, r.height, r.label) for r in model.stream(files)])
-            assert (model.backend.decode_jpeg(files[0]) is not None) == decode
+            assert (model.backend.decode_jpegs(files[:1])[0] is not None) == decode
     assert outcomes[0] == outcomes[1]
     assert [bool(each[0]) for each in outcomes[1]] == [False] * 4 + [True] * 2
 
@@ -186,4 +200,4 @@ def test_the_gpus_decoder_refuses_a_file_that_has_lost_its_middle(keep, device):
     damaged = whole[: len(whole) // 2] + whole[-2:]
     with pytest.raises(ImageError, match="damaged"):
         read_frame(damaged, SIZE)
-    assert keep(FrameMaker(device, SIZE, decode=True)).from_jpeg(damaged) is None
+    assert keep(FrameMaker(device, SIZE, decode=True)).from_jpegs([damaged]) == [None]

@@ -7,6 +7,8 @@ from typing import Any
 
 import numpy as np
 
+from trt_skin.backends.cuda import presence
+from trt_skin.errors import BackendError
 from trt_skin_benchmarks.gpu.job import Job, part
 from trt_skin_benchmarks.gpu.rivals import torch_model
 
@@ -44,10 +46,13 @@ def torch_blocks(job: Job, batch: int) -> dict[str, float]:
 
 
 def engine_layers(job: Job, batch: int) -> dict[str, float]:
-    """Microseconds for each layer of the cached engine, by TensorRT's own profiler."""
+    """Microseconds for each layer of the cached engine, by TensorRT's own profiler.
+
+    It is replayed from a CUDA graph, as in use: outside one, the plugin costs more to launch.
+    """
+    from trt_skin.backends.base import SlotLayout
     from trt_skin.backends.cuda.device import Device, Stream
     from trt_skin.backends.cuda.engine import Engine
-    from trt_skin.backends.cuda.layout import row_layouts
     from trt_skin.backends.cuda.library import load_library
     from trt_skin_export.engine.build import cached_engine
 
@@ -57,19 +62,27 @@ def engine_layers(job: Job, batch: int) -> dict[str, float]:
         def report_layer_time(self, layer_name: str, ms: float) -> None:
             times[layer_name] += 1000 * ms / _REPEATS
 
+    (graph,) = job.bundle.graphs()
+    layout, profiler = SlotLayout.of_graph(graph, batch), Profiler()
     with closing(Device(0)) as device, device.current():
-        engine = Engine(cached_engine(job.bundle, "fp16", device.gpu), job.bundle, device)
-        layouts, stream = row_layouts(job.bundle), Stream(device)
+        engine, stream = (
+            Engine(cached_engine(graph, "fp16", device.gpu), graph, device),
+            Stream(device),
+        )
         arrays = {
-            name: device.allocate((batch, *row), kind) for name, (row, kind) in layouts.items()
+            name: device.allocate(shape, kind) for name, (_, shape, kind) in layout.arrays.items()
         }
         enqueue = engine.bind(arrays, stream)
+        engine.contexts[0].profiler = profiler
+        engine.contexts[0].enqueue_emits_profile = False  # which would wait inside the capture
         enqueue(stream)
         stream.wait()
-        engine.contexts[0].profiler = Profiler()
+        replay = stream.capture(enqueue)
         for _ in range(_REPEATS):
-            enqueue(stream)
+            replay(stream)
             stream.wait()
+            if not engine.contexts[0].report_to_profiler():
+                raise BackendError("TensorRT reported no times for its layers")
     slowest = sorted(times, key=times.__getitem__)[: -_SLOWEST_LAYERS - 1 : -1]
     return {name: times[name] for name in slowest} | {"the whole model": sum(times.values())}
 
@@ -77,10 +90,13 @@ def engine_layers(job: Job, batch: int) -> dict[str, float]:
 @part
 def main(job: Job) -> None:
     """Write the time of each part of the model to OUT."""
-    profilers = {"torch": torch_blocks, "tensorrt": engine_layers}
+    profilers = {"tensorrt": engine_layers, "torch": torch_blocks}
     if job.choices[0].name != "tensorrt":
         job.skip("the engine's layers: TensorRT does not run here")
         del profilers["tensorrt"]
+    if not presence.installed("torch"):
+        job.skip("the time of each block: PyTorch is not installed")
+        del profilers["torch"]
     for what, profile in profilers.items():
         for batch in job.amount((1, 32), (1,)):
             with job.attempt(what):

@@ -1,4 +1,4 @@
-"""Building the engine for one of `Bundle.parts`, into a folder or the cache."""
+"""Building the engine for one of a bundle's graphs, into a folder or the cache."""
 
 import hashlib
 import json
@@ -13,11 +13,10 @@ from pathlib import Path
 from trt_skin.backends.cuda.device import Device, Gpu
 from trt_skin.backends.cuda.engine import Engine
 from trt_skin.backends.cuda.engine_file import EngineFile, EngineInfo
-from trt_skin.backends.cuda.executor import Executor
-from trt_skin.backends.cuda.layout import BATCH_SIZES, row_layouts
+from trt_skin.backends.cuda.executor import BATCH_SIZES, Executor
 from trt_skin.backends.cuda.library import RTX_ARCHITECTURES, TensorRT, load_library
 from trt_skin.backends.cuda.verify import verify
-from trt_skin.bundle import Bundle
+from trt_skin.bundle import BundleGraph
 from trt_skin.errors import BackendError
 from trt_skin.system import cache_folder
 
@@ -58,15 +57,17 @@ class Target:
         return [Target(self.library, family) for family in families]
 
 
-def cached_engine(bundle: Bundle, precision: str, gpu: Gpu, rebuild: bool = False) -> EngineFile:
+def cached_engine(
+    graph: BundleGraph, precision: str, gpu: Gpu, rebuild: bool = False
+) -> EngineFile:
     """The cache's engine for this GPU, built now if it is missing or damaged."""
     (target,) = Target.of(gpu).for_cache()
-    path = cache_path(bundle, precision, target)
+    path = cache_path(graph, precision, target)
     if not rebuild:
         with suppress(BackendError):
             return EngineFile.read(path)
     log.warning("building the %s engine with %s, once, into %s", precision, target.library, path)
-    engine = build_engine(bundle, precision, target, path)
+    engine = build_engine(graph, precision, target, path)
     try:
         engine.write()
     except OSError as error:
@@ -74,14 +75,14 @@ def cached_engine(bundle: Bundle, precision: str, gpu: Gpu, rebuild: bool = Fals
     return engine
 
 
-def cache_path(bundle: Bundle, precision: str, target: Target) -> Path:
-    key = json.dumps(vars(_describe(bundle, precision, target)))
+def cache_path(graph: BundleGraph, precision: str, target: Target) -> Path:
+    key = json.dumps(vars(_describe(graph, precision, target)))
     name = f"{precision}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.engine"
     return cache_folder() / "engines" / name
 
 
 def build_engine(
-    bundle: Bundle, precision: str, target: Target, path: Path, farm: str = "auto"
+    graph: BundleGraph, precision: str, target: Target, path: Path, farm: str = "auto"
 ) -> EngineFile:
     """Build, but do not write. `farm` is `fused`, `layers`, or `auto` for the faster of the two."""
     if target.library.is_rtx and "sm75" in target.architectures and precision != "fp16":
@@ -91,15 +92,15 @@ def build_engine(
     # onnx takes longer to import than a cached engine takes to find.
     from trt_skin.graph.precision import derive_graph
 
-    graph = derive_graph(bundle, precision)
+    derived = derive_graph(graph, precision)
 
     from trt_skin_export.engine.compiler import compile_plan, count_attentions
 
     def build(fused: bool) -> EngineFile:
-        plan = compile_plan(target.library, graph, BATCH_SIZES, target.architectures, fused)
-        return EngineFile(path, replace(_describe(bundle, precision, target), plugin=fused), plan)
+        plan = compile_plan(target.library, derived, BATCH_SIZES, target.architectures, fused)
+        return EngineFile(path, replace(_describe(graph, precision, target), plugin=fused), plan)
 
-    fusable = target.gpu is not None and count_attentions(graph) > 0
+    fusable = target.gpu is not None and count_attentions(derived) > 0
     if farm == "fused" and not fusable:
         raise BackendError(
             "the fused kernel needs TensorRT 11, a GPU and a model with FARM: leave --farm out"
@@ -112,7 +113,7 @@ def build_engine(
         try:
             with closing(Device(target.gpu.ordinal)) as device, device.current():
                 engine = build(fused=kind == "fused")
-                times[kind] = _time(engine, bundle, device)
+                times[kind] = _time(engine, graph, device)
                 engines[kind] = engine
         except BackendError as error:
             if not engines:
@@ -122,9 +123,9 @@ def build_engine(
     return replace(best, info=replace(best.info, milliseconds=times))
 
 
-def _describe(bundle: Bundle, precision: str, target: Target) -> EngineInfo:
+def _describe(graph: BundleGraph, precision: str, target: Target) -> EngineInfo:
     return EngineInfo(
-        bundle=bundle.digest,
+        bundle=graph.digest,
         precision=precision,
         batch_sizes=list(BATCH_SIZES),
         architectures=list(target.architectures),
@@ -136,9 +137,9 @@ def _describe(bundle: Bundle, precision: str, target: Target) -> EngineInfo:
     )
 
 
-def _time(file: EngineFile, bundle: Bundle, device: Device) -> dict[str, float]:
+def _time(file: EngineFile, graph: BundleGraph, device: Device) -> dict[str, float]:
     """Milliseconds for each batch size, of an engine that has first proved itself right."""
-    engine = Engine(file, bundle, device)
-    executor = Executor(device, row_layouts(bundle), engine.bind, file.info.batch_sizes)
-    verify(executor, bundle, file.info.precision)
+    engine = Engine(file, graph, device)
+    executor = Executor(device, graph, engine.bind, file.info.batch_sizes)
+    verify(executor, graph, file.info.precision)
     return {str(size): 1000 * executor.replay_seconds(size) for size in executor.batch_sizes}

@@ -70,15 +70,15 @@ def build(
     if output is None:
         _require_cache_is_used(wanted)
     targets = wanted.for_cache() if output is None else [wanted]
-    for target, part in product(targets, bundle.parts()):
-        name = f"{part.graph}-{precision}-{'-'.join(target.architectures)}.engine"
-        path = cache_path(part, precision, target) if output is None else output / name
+    for target, graph in product(targets, bundle.graphs()):
+        name = f"{graph.name}-{precision}-{'-'.join(target.architectures)}.engine"
+        path = cache_path(graph, precision, target) if output is None else output / name
         path.parent.mkdir(parents=True, exist_ok=True)  # fail now, not after the build
         aim = target.gpu.name if target.gpu else ", ".join(target.architectures)
         click.echo(f"Building the {precision} engine for {aim} with {target.library}", err=True)
-        engine = build_engine(part, precision, target, path, farm)
+        engine = build_engine(graph, precision, target, path, farm)
         engine.write()
-        if part.metadata.network["segmenter"].get("farm"):
+        if graph.metadata.network["segmenter"].get("farm"):
             _report(engine.info)
         click.echo(path)
 

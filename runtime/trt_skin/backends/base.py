@@ -13,7 +13,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from trt_skin.bundle import CLASSIFY, SEGMENT, Bundle, Metadata
+from trt_skin.bundle import CLASSIFY, SEGMENT, BundleGraph, Metadata
 from trt_skin.errors import ImageError
 
 INPUT = "frames"  # the graph's input: uint8 RGB, [batch, frame_size, frame_size, 3]
@@ -30,6 +30,7 @@ class DeviceFrame(ABC):
 
 
 AnyFrame = Frame | DeviceFrame
+MadeFrame = tuple[Any, int, int]  # a frame for `Backend.run`, and its image's width and height
 
 
 def on_host(frame: AnyFrame) -> Frame:
@@ -53,14 +54,14 @@ class Outputs(NamedTuple):
     features: Floats = _ABSENT  # [batch, feature_size]
 
 
-def input_shape(bundle: Bundle) -> tuple[int, int, int]:
+def input_shape(graph: BundleGraph) -> tuple[int, int, int]:
     """Of one frame. The `classify` graph takes the host's mask as a fourth channel."""
-    size = bundle.metadata.frame_size
-    return size, size, 4 if bundle.graph == CLASSIFY else 3
+    size = graph.metadata.frame_size
+    return size, size, 4 if graph.name == CLASSIFY else 3
 
 
-def output_names(bundle: Bundle) -> tuple[str, ...]:
-    return Outputs._fields[:1] if bundle.graph == SEGMENT else Outputs._fields
+def output_names(graph: BundleGraph) -> tuple[str, ...]:
+    return Outputs._fields[:1] if graph.name == SEGMENT else Outputs._fields
 
 
 _ALIGNMENT = 256  # bytes, which TensorRT requires of a tensor's address
@@ -89,6 +90,11 @@ class SlotLayout:
             "features": (metadata.feature_size,),
         }
         return cls(capacity, (metadata.frame_size, metadata.frame_size, 3), rows)
+
+    @classmethod
+    def of_graph(cls, graph: BundleGraph, capacity: int) -> "SlotLayout":
+        rows = cls.of(graph.metadata, capacity).outputs
+        return cls(capacity, input_shape(graph), {name: rows[name] for name in output_names(graph)})
 
     @cached_property
     def arrays(self) -> dict[str, tuple[int, tuple[int, ...], np.dtype[Any]]]:
@@ -153,7 +159,7 @@ class BackendOptions:
 
 
 class Backend(ABC):
-    """Runs one graph. A subclass is made as `Subclass(part, options)`, for one of `Bundle.parts`.
+    """Runs one graph. A subclass is made as `Subclass(graph, options)`.
 
     Its constructor raises `BackendError` if it cannot do exactly what `options` asks for.
     """
@@ -169,7 +175,7 @@ class Backend(ABC):
     def run(self, frames: Sequence[Frame]) -> Outputs:
         """Run one or more frames. Safe from any thread; the caller owns the returned arrays.
 
-        Frames from this back end's `frame_from_device` and `decode_jpeg` may be among them.
+        Frames from this back end's `frame_from_device` and `decode_jpegs` may be among them.
         """
 
     def run_alone(self, frames: Sequence[Frame]) -> Outputs:
@@ -188,8 +194,8 @@ class Backend(ABC):
         """
         return nullcontext()
 
-    def frame_from_device(self, array: Any) -> tuple[Any, int, int]:
-        """A frame for `run`, the width and the height of an RGB image in GPU memory.
+    def frame_from_device(self, array: Any) -> MadeFrame:
+        """From an RGB image in GPU memory.
 
         `array` has `__cuda_array_interface__`. It is free for other use once this returns.
         """
@@ -198,16 +204,15 @@ class Backend(ABC):
             "copy it to a NumPy array, or use the tensorrt or torch back end on its GPU"
         )
 
-    def decode_jpeg(self, data: bytes) -> tuple[Any, int, int] | None:
-        """A frame for `run`, the width and the height; or `None` to use the CPU decoder.
+    def decode_jpegs(self, files: Sequence[bytes]) -> list[MadeFrame | None]:
+        """Decode the files together on a GPU. `None` leaves one to the CPU's decoder.
 
-        `data` comes from `plain_jpeg`, so it is whole, upright and needs no colour conversion.
+        Each comes from `plain_jpeg`, so it is whole, upright and needs no colour conversion.
         """
-        return None
+        return [None] * len(files)
 
-    def decode_jpegs(self, files: Sequence[bytes]) -> list[tuple[Any, int, int] | None]:
-        """`decode_jpeg` for each of a list, which a GPU decodes together."""
-        return list(map(self.decode_jpeg, files))
+    def decode_jpeg(self, data: bytes) -> MadeFrame | None:  # OLD
+        return self.decode_jpegs([data])[0]  # OLD
 
     def close(self) -> None:  # noqa: B027
         """Release the device's memory."""

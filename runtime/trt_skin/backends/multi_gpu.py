@@ -6,7 +6,7 @@ from itertools import count
 from queue import SimpleQueue
 from typing import Any
 
-from trt_skin.backends.base import Backend, Frame, Outputs, Slots
+from trt_skin.backends.base import Backend, Frame, MadeFrame, Outputs, Slots
 
 
 class MultiGpuBackend(Backend):
@@ -40,11 +40,11 @@ class MultiGpuBackend(Backend):
     def pinned(self, slots: Slots) -> AbstractContextManager[object]:
         return self._workers[0].pinned(slots)  # what one GPU pins, all can reach
 
-    def frame_from_device(self, array: Any) -> tuple[Any, int, int]:
+    def frame_from_device(self, array: Any) -> MadeFrame:
         return self._workers[0].frame_from_device(array)
 
-    def decode_jpeg(self, data: bytes) -> tuple[Any, int, int] | None:
-        return self._workers[next(self._turns) % len(self._workers)].decode_jpeg(data)
+    def decode_jpegs(self, files: Sequence[bytes]) -> list[MadeFrame | None]:
+        return self._workers[next(self._turns) % len(self._workers)].decode_jpegs(files)
 
     def close(self) -> None:
         for worker in self._workers:

@@ -8,9 +8,8 @@ import numpy as np
 import onnxruntime as ort
 
 from trt_skin.backends.base import INPUT, Backend, BackendOptions, Frame, Outputs, output_names
-from trt_skin.bundle import Bundle
+from trt_skin.bundle import BundleGraph
 from trt_skin.errors import BackendError
-from trt_skin.graph.precision import derive_graph
 from trt_skin.system import THREADS_ALONE, core_count
 
 CUDA = "CUDAExecutionProvider"
@@ -48,7 +47,7 @@ class OnnxRuntimeBackend(Backend):
 
     name = "onnxruntime"
 
-    def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
+    def __init__(self, graph: BundleGraph, options: BackendOptions) -> None:
         self.device = options.device or "cpu"
         self.precision = options.precision or "fp32"
         offered = ("fp32", "int8") if self.device == "cpu" else ("fp32", "fp16", "int8")
@@ -57,10 +56,12 @@ class OnnxRuntimeBackend(Backend):
                 f"onnxruntime has no {self.precision} on {self.device}: "
                 f"choose from {', '.join(offered)}"
             )
-        self._outputs = output_names(bundle)
-        self._graph: Path | bytes = bundle.graph_path
+        self._outputs = output_names(graph)
+        self._graph: Path | bytes = graph.path
         if self.precision != "fp32":
-            self._graph = derive_graph(bundle, self.precision)
+            from trt_skin.graph.precision import derive_graph
+
+            self._graph = derive_graph(graph, self.precision)
         if self.device == "cpu":
             self.concurrency = core_count()
             self._session = cpu_session(self._graph, 1)

@@ -20,7 +20,7 @@ from trt_skin.backends.base import (
     input_shape,
     output_names,
 )
-from trt_skin.bundle import Bundle
+from trt_skin.bundle import BundleGraph
 from trt_skin.errors import BackendError, needs_extra
 from trt_skin.files import write_atomically
 from trt_skin.graph.precision import derive_graph
@@ -56,7 +56,7 @@ class OpenVinoBackend(Backend):
 
     name, device = "openvino", "cpu"
 
-    def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
+    def __init__(self, graph: BundleGraph, options: BackendOptions) -> None:
         if options.device not in (None, "cpu"):
             raise BackendError(f"openvino cannot run on {options.device}: use --device cpu")
         offered = ("bf16", "fp32") if has_bf16() else ("fp32",)
@@ -66,8 +66,8 @@ class OpenVinoBackend(Backend):
                 f"openvino has no {self.precision} on this CPU: choose from {', '.join(offered)}"
             )
         self.concurrency = core_count()
-        self._bundle = bundle
-        self._graph = bundle.graph_path  # a damaged bundle is refused now
+        self._bundle = graph
+        self._path = graph.path  # a damaged bundle is refused now
         self._runners: dict[tuple[int, int], _Runner] = {}
 
     def run(self, frames: Sequence[Frame]) -> Outputs:
@@ -114,9 +114,9 @@ class OpenVinoBackend(Backend):
         with needs_extra("openvino"):
             import onnx.inliner
 
-        graph = derive_graph(self._bundle, self.precision, grid_crop=True)
+        derived = derive_graph(self._bundle, self.precision, grid_crop=True)
         # OpenVINO does not read function bodies.
-        inlined = onnx.inliner.inline_local_functions(onnx.load_from_string(graph))
+        inlined = onnx.inliner.inline_local_functions(onnx.load_from_string(derived))
         model = _core().read_model(inlined.SerializeToString())
         model.reshape([1, *input_shape(self._bundle)])
         return model

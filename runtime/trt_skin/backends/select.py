@@ -13,8 +13,7 @@ from typing import NamedTuple
 
 from trt_skin.backends.base import Backend, BackendOptions
 from trt_skin.backends.cuda import presence
-from trt_skin.backends.host_steps import HostSteps
-from trt_skin.backends.host_steps.backend import HostStepsBackend
+from trt_skin.backends.host_steps import HostSteps, HostStepsBackend
 from trt_skin.backends.multi_gpu import MultiGpuBackend
 from trt_skin.bundle import Bundle
 from trt_skin.errors import BackendError, needs_extra
@@ -148,10 +147,10 @@ def _open(bundle: Bundle, name: str, devices: Sequence[str], options: BackendOpt
     with needs_extra(_EXTRAS.get(name, name)), ExitStack() as opened:
         make = resolve_name(_BUILT_IN[name]) if name in _BUILT_IN else load_plugin("backends", name)
         steps, graphs = HostSteps(bundle.metadata.host_steps), []
-        for part in bundle.parts():
+        for graph in bundle.graphs():
             backends = []
             for device in devices or [None]:  # type: ignore[list-item]
-                backends.append(make(part, replace(options, device=device)))
+                backends.append(make(graph, replace(options, device=device)))
                 opened.callback(backends[-1].close)
             graphs.append(backends[0] if len(backends) == 1 else MultiGpuBackend(backends))
         opened.pop_all()

@@ -77,7 +77,7 @@ def _model(name: str | None) -> Iterator[Finding]:
     try:
         bundle = Bundle.open(name)
         classes = ", ".join(bundle.metadata.classes)
-        (folder,) = {part.graph_path.parent for part in bundle.parts()}  # checks their hashes
+        (folder,) = {graph.path.parent for graph in bundle.graphs()}  # checks their hashes
         HostSteps(bundle.metadata.host_steps)
         yield Finding("model", f"{folder} ({classes})")
     except TrtSkinError as error:

@@ -3,7 +3,7 @@
 TensorRT has no precision flags: it follows the types and the Q/DQ nodes of the graph.
 """
 
-from trt_skin.bundle import SEGMENT, Bundle
+from trt_skin.bundle import SEGMENT, BundleGraph
 from trt_skin.errors import BackendError
 
 try:
@@ -19,20 +19,22 @@ from trt_skin.graph.quantise import to_int8
 PRECISIONS = ("fp16", "fp32", "int8", "bf16")  # bf16 is for OpenVINO: opset 18 has no such Conv
 
 
-def derive_graph(bundle: Bundle, precision: str, *, grid_crop: bool = False) -> bytes:
+def derive_graph(graph: BundleGraph, precision: str, *, grid_crop: bool = False) -> bytes:
     """The serialised ONNX model. Its input and outputs are the same at every precision."""
     if precision not in PRECISIONS:
         raise BackendError(f"there is no {precision} graph: choose from {', '.join(PRECISIONS)}")
-    model = onnx.load(bundle.graph_path)
+    model = onnx.load(graph.path)
     _widen_weights(model.graph)
-    if grid_crop and bundle.graph != SEGMENT:
-        crop_by_grid(model.graph, bundle.metadata.network["classifier"]["crop_size"])
+    if grid_crop and graph.name != SEGMENT:
+        crop_by_grid(model.graph, graph.metadata.network["classifier"]["crop_size"])
     if precision in HALF_TYPES:
         to_half(model, precision)
     elif precision == "int8":
-        if not bundle.metadata.int8_ranges:
-            raise BackendError(f"{bundle.folder} has no int8 ranges: use fp16, or export it again")
-        to_int8(model.graph, bundle.metadata.int8_ranges)
+        if not graph.metadata.int8_ranges:
+            raise BackendError(
+                f"{graph.bundle.folder} has no int8 ranges: use fp16, or export it again"
+            )
+        to_int8(model.graph, graph.metadata.int8_ranges)
     prune(model.graph)
     return model.SerializeToString()
 

@@ -29,15 +29,15 @@ def test_the_shipped_model_builds_for_three_generations_with_no_torch(tmp_path):
     assert "FARM as standard layers" in result.stderr
     engine, bundle = EngineFile.read(Path(result.stdout.strip())), Bundle.open()
     assert (engine.info.bundle, engine.info.plugin) == (bundle.digest, False)
-    assert len(engine.plan) > bundle.graph_path.stat().st_size
+    assert len(engine.plan) > bundle.graphs()[0].path.stat().st_size
     assert len(list(tmp_path.iterdir())) == 2
 
 
 def test_a_bundle_of_two_graphs_builds_two_engines(khan_bundle, tmp_path):
     trt_skin("build", "--model", khan_bundle.folder, "--arch=sm86", "-o", tmp_path)
-    for part in khan_bundle.parts():
+    for graph in khan_bundle.graphs():
         assert (
-            EngineFile.read(tmp_path / f"{part.graph}-fp16-sm86.engine").info.bundle == part.digest
+            EngineFile.read(tmp_path / f"{graph.name}-fp16-sm86.engine").info.bundle == graph.digest
         )
 
 

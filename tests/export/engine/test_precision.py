@@ -24,7 +24,7 @@ def run(graph, bundle):
 
 def typed(bundle, precision):
     """The graph, and the element type of each of its tensors."""
-    model = onnx.load_from_string(derive_graph(bundle, precision))
+    model = onnx.load_from_string(derive_graph(*bundle.graphs(), precision))
     onnx.checker.check_model(model, full_check=True)
     graph = onnx.shape_inference.infer_shapes(model, strict_mode=True).graph
     values = [*graph.input, *graph.value_info, *graph.output]
@@ -34,8 +34,8 @@ def typed(bundle, precision):
 
 @pytest.mark.parametrize("precision", ["fp32", "fp16", "int8"])
 def test_each_precision_answers_as_the_stored_graph_does(tiny_bundle, precision):
-    found = run(derive_graph(tiny_bundle, precision), tiny_bundle)
-    gap = Gap.between(found, run(tiny_bundle.graph_path, tiny_bundle))
+    found = run(derive_graph(*tiny_bundle.graphs(), precision), tiny_bundle)
+    gap = Gap.between(found, run(tiny_bundle.graphs()[0].path, tiny_bundle))
     assert {each.dtype for each in found} == {np.dtype(np.float32)}
     assert gap.mask <= LIMITS[precision].mask and gap.features <= LIMITS[precision].features
     assert (gap.mask > 1e-5) == (precision != "fp32")
@@ -56,7 +56,7 @@ def test_fp16_halves_the_networks_and_spares_the_box_and_the_head(tiny_bundle):
 
 
 def test_bf16_spares_the_crop_and_the_backbones_first_layers(tiny_bundle):
-    graph = onnx.load_from_string(derive_graph(tiny_bundle, "bf16")).graph
+    graph = onnx.load_from_string(derive_graph(*tiny_bundle.graphs(), "bf16")).graph
     stored = {tensor.name: tensor.data_type for tensor in graph.initializer}
 
     def filters(part):
@@ -87,7 +87,7 @@ def test_int8_is_symmetric_by_channel_and_spares_the_sensitive_layers(tiny_bundl
 
 
 def test_turings_head_has_no_matrix_product_and_the_same_answers(tiny_bundle):
-    graph = derive_graph(tiny_bundle, "fp32")
+    graph = derive_graph(*tiny_bundle.graphs(), "fp32")
     rewritten = without_head_products(graph)
     nodes = onnx.load_from_string(rewritten).graph.node
     assert not {"MatMul", "Gemm"} & {
@@ -99,10 +99,10 @@ def test_turings_head_has_no_matrix_product_and_the_same_answers(tiny_bundle):
 
 def test_what_cannot_be_derived_says_why(tiny_bundle):
     with pytest.raises(BackendError, match="choose from fp16, fp32, int8"):
-        derive_graph(tiny_bundle, "fp8")
+        derive_graph(*tiny_bundle.graphs(), "fp8")
     bare = replace(tiny_bundle, metadata=replace(tiny_bundle.metadata, int8_ranges={}))
     with pytest.raises(BackendError, match="no int8 ranges"):
-        derive_graph(bare, "int8")
+        derive_graph(*bare.graphs(), "int8")
 
 
 def test_a_constant_that_would_overflow_fp16_is_refused():

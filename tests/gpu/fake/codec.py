@@ -31,12 +31,16 @@ class Decoder(Strict):
         require(arguments["device_id"] == driver.ordinal(), "a decoder for another GPU")
         kinds = [backend.backend_kind for backend in arguments["backends"]]
         require(real.BackendKind.CPU_ONLY not in kinds, "a decoder that may use the CPU")
+        in_full = "nvjpeg_cuda_decoder:hybrid_huffman_threshold=0" in arguments["options"].split()
+        require(in_full, "small images would be entropy-decoded on the CPU")
         on_cpu = {"device_id": _CPU_ONLY, "backends": [real.Backend(real.BackendKind.CPU_ONLY)]}
         self._driver, self._decoder = driver, real.Decoder(**arguments | on_cpu)
 
-    def decode(self, src, *, image=None, params=None, cuda_stream=0):
-        require(image is None or isinstance(image, Image), "only its own image can be reused")
-        decoded = self._decoder.decode(src, params=params)
+    def decode(self, srcs, *, params=None, cuda_stream=0):
+        self._driver.calls["decode"] += 1
+        return [self._late(each, cuda_stream) for each in self._decoder.decode(srcs, params=params)]
+
+    def _late(self, decoded, cuda_stream):
         if decoded is None:
             return None
         pixels, driver = np.array(decoded), self._driver

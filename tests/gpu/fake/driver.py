@@ -58,6 +58,7 @@ class FakeDriver:
         self.blocks, self.handles = {}, {}
         self.capacity = None  # in bytes, for all GPUs together
         self.fault = None  # once set, every call that needs a context reports it
+        self.can_register = True  # whether the caller's own memory can be pinned
         self.most_busy_streams = 0
         self._contexts = {100 + ordinal: ordinal for ordinal in range(8)}
         self._default_queues = {}
@@ -221,6 +222,19 @@ class FakeDriver:
     def _cuMemHostAlloc(self, size, flags):
         self._not_capturing()
         return self.allocate(size, self.context(), pinned=True)
+
+    def _cuMemHostRegister(self, address, size, flags):
+        require(flags & real.CU_MEMHOSTREGISTER_PORTABLE, "other GPUs would find it unpinned")
+        if not self.can_register:
+            raise Status("OPERATING_SYSTEM")
+        for start, block in self.blocks.items():
+            if start < address + size and address < start + len(block.content):
+                raise Status("HOST_MEMORY_ALREADY_REGISTERED")
+        content = np.ctypeslib.as_array((ctypes.c_uint8 * size).from_address(address))
+        self.blocks[address] = Block(content, self.context(), pinned=True)
+
+    def _cuMemHostUnregister(self, address):
+        self._free(address, pinned=True)
 
     def _cuMemFree(self, address):
         self._free(address, pinned=False)

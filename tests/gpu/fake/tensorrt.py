@@ -218,6 +218,7 @@ class ICudaEngine(Part):
             addresses={},
             scratch=None,
             runs=0,
+            replayed=False,
         )
 
 
@@ -253,6 +254,7 @@ class IRuntimeCache(Part):
 
 class IExecutionContext(Part):
     profiler = None
+    enqueue_emits_profile = True
 
     def set_optimization_profile_async(self, profile_index, stream_handle):
         self._module.driver.queue(stream_handle)
@@ -287,24 +289,32 @@ class IExecutionContext(Part):
             return self._fail(f"CUDA error {status}")
         if set(self._addresses) != set(engine._network.tensors) or self._scratch is None:
             return self._fail("an address is not set")
-        if driver.queue(stream_handle).capture is not None:
+        emits = self.profiler is not None and self.enqueue_emits_profile
+        if captured := driver.queue(stream_handle).capture is not None:
+            require(not emits, "reporting times waits for the GPU, which a capture forbids")
             require(self._runs, "the first run cannot be captured")
             flagged = not module.rtx or "REQUIRE_USER_ALLOCATION" in engine._header["flags"]
             if not (module.capturable and flagged):
                 return self._fail("operation not permitted when stream is capturing")
         self._runs += 1
         context, addresses = weakref.ref(self), dict(self._addresses)
-        driver.enqueue(stream_handle, lambda: IExecutionContext._run(context(), addresses))
-        if self.profiler is not None:
-            for name in ("segmenter/conv", "backbone/conv"):
-                self.profiler.report_layer_time(name, 0.25)
+        driver.enqueue(
+            stream_handle, lambda: IExecutionContext._run(context(), addresses, captured)
+        )
+        return not emits or self.report_to_profiler()
+
+    def report_to_profiler(self):
+        """A launch from outside a CUDA graph costs extra."""
+        for name in ("segmenter/conv", "backbone/conv"):
+            self.profiler.report_layer_time(name, 0.25 if self._replayed else 0.5)
         return True
 
-    def _run(self, addresses):
+    def _run(self, addresses, captured):
         require(self is not None, "a context died before its queued work or its graph")
         engine, driver = self._engine(), self._module.driver
         require(engine is not None, "the engine died before its context")
         driver.memory(*self._scratch)
+        self._replayed = captured
         source, *targets = addresses = [addresses[name] for name in engine._network.tensors]
         require(not any(driver.block_at(each).pinned for each in addresses), "host memory bound")
         frames = driver.memory(source, int(np.prod(self._shape))).reshape(self._shape[0], -1)

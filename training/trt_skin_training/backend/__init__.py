@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from trt_skin.backends.base import Backend, BackendOptions, Frame, Outputs
-from trt_skin.bundle import Bundle
+from trt_skin.bundle import BundleGraph
 from trt_skin.errors import BackendError
 from trt_skin_kernels.torch_op import supports_kernel
 from trt_skin_training.devices import choose_device
@@ -21,20 +21,20 @@ class TorchBackend(Backend):
     name, device, precision = "torch", "cpu", "fp32"
     batch_size = 4
 
-    def __new__(cls, bundle: Bundle, options: BackendOptions) -> Any:
+    def __new__(cls, graph: BundleGraph, options: BackendOptions) -> Any:
         device = choose_device(options.device)
         if device.type == "cpu":
             return super().__new__(cls)
         from trt_skin_training.backend.cuda import TorchCudaBackend
 
-        return TorchCudaBackend(bundle, replace(options, device=str(device)))
+        return TorchCudaBackend(graph, replace(options, device=str(device)))
 
-    def __init__(self, bundle: Bundle, options: BackendOptions) -> None:
+    def __init__(self, graph: BundleGraph, options: BackendOptions) -> None:
         if options.precision not in (None, self.precision):
             raise BackendError(f"torch runs fp32 on the CPU, not {options.precision}: ask for fp32")
         if options.device_decode:
             raise BackendError("decoding on a GPU needs one: give the device cuda:0")
-        self._graph = load_graph(bundle)
+        self._graph = load_graph(graph)
 
     def run(self, frames: Sequence[Frame]) -> Outputs:
         with torch.inference_mode():

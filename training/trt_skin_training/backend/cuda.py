@@ -11,8 +11,7 @@ from trt_skin.backends.base import INPUT, BackendOptions, output_names
 from trt_skin.backends.cuda.backend import GpuBackend
 from trt_skin.backends.cuda.device import Device, DeviceArray, Stream
 from trt_skin.backends.cuda.executor import Enqueue, Executor
-from trt_skin.backends.cuda.layout import row_layouts
-from trt_skin.bundle import Bundle
+from trt_skin.bundle import BundleGraph
 from trt_skin.errors import BackendError
 from trt_skin_kernels.torch_op import supports_kernel
 from trt_skin_training.networks.pipeline import load_graph
@@ -23,13 +22,13 @@ DTYPES = {"fp16": torch.float16, "fp32": torch.float32}
 class TorchCudaBackend(GpuBackend):
     name = "torch"
 
-    def _start(self, bundle: Bundle, options: BackendOptions, device: Device) -> Executor:
+    def _start(self, graph: BundleGraph, options: BackendOptions, device: Device) -> Executor:
         self.precision = options.precision or "fp16"
         if self.precision not in DTYPES:
             raise BackendError(f"torch has no {self.precision} on a GPU: choose fp16 or fp32")
         try:
-            network = Network(bundle, DTYPES[self.precision], torch.device(self.device))
-            executor = Executor(device, row_layouts(bundle), network.bind, capture=network.capture)
+            network = Network(graph, DTYPES[self.precision], torch.device(self.device))
+            executor = Executor(device, graph, network.bind, capture=network.capture)
         except torch.OutOfMemoryError as error:
             raise BackendError(
                 f"{self.device} is out of memory: free some (nvidia-smi lists its users), "
@@ -48,11 +47,11 @@ class TorchCudaBackend(GpuBackend):
 class Network:
     """The PyTorch model as something that the executor can bind."""
 
-    def __init__(self, bundle: Bundle, dtype: torch.dtype, device: torch.device) -> None:
-        pipeline = load_graph(bundle)
+    def __init__(self, graph: BundleGraph, dtype: torch.dtype, device: torch.device) -> None:
+        pipeline = load_graph(graph)
         pipeline.set_precision(dtype)
         self.fused_farm = supports_kernel(device) and pipeline.segmenter.config.farm
-        self._device, self._outputs = device, output_names(bundle)
+        self._device, self._outputs = device, output_names(graph)
         self._pipeline: Any = pipeline.to(device, memory_format=torch.channels_last)  # type: ignore[call-overload]
         torch.cuda.synchronize(device)  # the weights went up on another stream than ours
         self._graphs: list[torch.cuda.CUDAGraph] = []

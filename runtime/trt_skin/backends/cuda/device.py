@@ -1,14 +1,17 @@
 """Memory, streams and graphs on one GPU: the only module that calls the CUDA driver.
 
 Work runs in the GPU's primary context, which TensorRT, PyTorch, CuPy and nvImageCodec use too.
-Every method but `Device.close` expects that context to be current: see `Device.current`.
+Every method but `Device.close` and `Device.registered` expects it to be current: see
+`Device.current`.
 """
 
 import ctypes
+import logging
 import math
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
-from typing import Any, NamedTuple
+from queue import SimpleQueue
+from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from cuda.bindings import driver
@@ -16,6 +19,8 @@ from numpy.typing import DTypeLike, NDArray
 
 from trt_skin.backends.cuda.presence import require_gpu
 from trt_skin.errors import BackendError
+
+log = logging.getLogger(__name__)
 
 _ADVICE = {
     "CUDA_ERROR_OUT_OF_MEMORY": "free GPU memory (nvidia-smi lists its users), or use another GPU",
@@ -90,7 +95,7 @@ class Stream:
         self._done = device.own(call("cuEventCreate", int(flags)), "cuEventDestroy")
 
     def copy(self, target: DeviceArray | NDArray[Any], source: DeviceArray | NDArray[Any]) -> None:
-        """Queue a copy. A NumPy array must be contiguous, and from `Device.pinned`."""
+        """Queue a copy. A NumPy array must be contiguous and pinned."""
         to, start = (
             array.address if isinstance(array, DeviceArray) else array.ctypes.data
             for array in (target, source)
@@ -189,6 +194,26 @@ class Device:
         memory = (ctypes.c_uint8 * size).from_address(int(address))
         return np.frombuffer(memoryview(memory), dtype).reshape(shape)
 
+    @contextmanager
+    def registered(self, memory: NDArray[np.uint8]) -> Iterator[bool]:
+        """Pin the caller's memory for every GPU while inside. Gives whether the driver would."""
+        address = memory.ctypes.data
+        try:
+            with self.current():
+                call(
+                    "cuMemHostRegister", address, memory.nbytes, driver.CU_MEMHOSTREGISTER_PORTABLE
+                )
+            accepted = True
+        except CudaError as error:
+            log.debug("batches are staged, since %s", error)
+            accepted = False
+        try:
+            yield accepted
+        finally:
+            if accepted:
+                with suppress(CudaError), self.current():
+                    call("cuMemHostUnregister", address)
+
     def kernel(self, ptx: bytes, name: str) -> Any:
         module = self.own(call("cuModuleLoadData", ptx + b"\0"), "cuModuleUnload")
         return call("cuModuleGetFunction", module, name.encode())
@@ -201,6 +226,45 @@ class Device:
             with suppress(CudaError):
                 stack.enter_context(self.current())
             self._owned.close()
+
+
+class _HasStream(Protocol):
+    stream: Stream
+
+
+class StreamPool[L: _HasStream]:
+    """Lends each of a few lanes, a stream with its buffers, to one thread at a time."""
+
+    def __init__(self, device: Device, lanes: Sequence[L]) -> None:
+        self._device = device
+        self._count = len(lanes)
+        self._closed = False
+        self._free: SimpleQueue[L] = SimpleQueue()
+        for lane in lanes:
+            self._free.put(lane)
+
+    @contextmanager
+    def take(self) -> Iterator[L]:
+        """Wait for a free lane, and make its GPU current. Leave its stream idle, or raise."""
+        lane = self._free.get()
+        try:
+            if self._closed:
+                raise BackendError("the model has been closed: load it again")
+            with self._device.current():
+                try:
+                    yield lane
+                except BaseException:
+                    with suppress(CudaError):  # queued work must not outlive the loan
+                        lane.stream.wait()
+                    raise
+        finally:
+            self._free.put(lane)
+
+    def close(self) -> None:
+        """Wait for every lane to come back, and lend none again."""
+        self._closed = True
+        for lane in [self._free.get() for _ in range(self._count)]:
+            self._free.put(lane)
 
 
 class ForeignContext:

@@ -1,18 +1,30 @@
 """Frames made on the GPU, from arrays that are already there and from JPEG files."""
 
+import math
 import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from ctypes import c_int, c_longlong, c_void_p
+from dataclasses import dataclass
 from pathlib import Path
 from queue import Empty, SimpleQueue
 from typing import Any
 
-from trt_skin.backends.base import AnyFrame, DeviceFrame, Frame
-from trt_skin.backends.cuda.arrays import ForeignArray
-from trt_skin.backends.cuda.device import Device, DeviceArray, ForeignContext, Stream
-from trt_skin.backends.cuda.jpeg import JpegDecoder
-from trt_skin.backends.cuda.stream_pool import StreamPool
+import numpy as np
+from numpy.typing import NDArray
+
+from trt_skin.backends.base import DeviceFrame, Frame, MadeFrame
+from trt_skin.backends.cuda.device import (
+    CudaError,
+    Device,
+    DeviceArray,
+    ForeignContext,
+    Stream,
+    StreamPool,
+)
 from trt_skin.decode import read_frame
-from trt_skin.decode.picture import check_size, halvings
+from trt_skin.decode.picture import MAX_PIXELS, check_size, halvings
+from trt_skin.errors import ImageError, needs_extra
 from trt_skin.system import core_count
 
 PTX = Path(__file__).with_name("shrink.ptx")
@@ -20,6 +32,126 @@ PTX = Path(__file__).with_name("shrink.ptx")
 _BLOCK = (32, 8)
 _MOST_SAMPLES = 64  # beyond this, a thin strip of an image could keep the GPU busy for seconds
 _MOST_LANES = 8
+_MOST_LIST_PIXELS = 64_000_000  # decoded at once by a lane, at three bytes of GPU memory each
+_DEFAULT_STREAM, _PER_THREAD_STREAM = 1, 2
+_DECODER_OPTIONS = (
+    ":fancy_upsampling=1",  # interpolate the chroma, as libjpeg does
+    # At its default, the entropy decoding of images up to a megapixel is left to the CPU.
+    "nvjpeg_cuda_decoder:hybrid_huffman_threshold=0",
+)
+
+
+@dataclass(frozen=True)
+class ForeignArray:
+    """Another library's GPU array, as `__cuda_array_interface__` describes it."""
+
+    address: int
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]  # in bytes
+    dtype: np.dtype[Any]
+    stream: int | None  # where its last write was queued; None if that could be anywhere
+
+    @classmethod
+    def of(cls, array: Any) -> "ForeignArray":
+        try:
+            interface = array.__cuda_array_interface__
+            shape, dtype = tuple(interface["shape"]), np.dtype(interface["typestr"])
+            address = int(interface["data"][0])
+        except (RuntimeError, KeyError, TypeError, ValueError) as error:
+            raise ImageError(
+                f"the GPU array cannot be read ({error}): give plain uint8 RGB pixels"
+            ) from error
+        if interface.get("mask") is not None or dtype.kind not in "iuf":
+            raise ImageError("the GPU array is masked or not numeric: give plain uint8 RGB pixels")
+        if not 0 < math.prod(shape) <= 4 * MAX_PIXELS:
+            raise ImageError(f"a GPU array of shape {shape} is empty or too large: give one image")
+        packed = (math.prod(shape[axis + 1 :]) * dtype.itemsize for axis in range(len(shape)))
+        # PyCUDA names no stream, yet works on the default one. Before version 3, which PyTorch
+        # has not taken up, the stream is unknown; and a thread's own may not be this thread's.
+        stream = interface.get("stream") or _DEFAULT_STREAM
+        known = interface.get("version", 0) >= 3 and stream != _PER_THREAD_STREAM
+        strides = tuple(interface.get("strides") or packed)
+        return cls(address, shape, strides, dtype, stream if known else None)
+
+    def written(self) -> ForeignContext:
+        """Wait until the array holds its pixels."""
+        try:
+            owner = ForeignContext(self.address)
+        except CudaError as error:
+            if error.status != "CUDA_ERROR_INVALID_VALUE":
+                raise
+            raise ImageError(
+                "the array does not point at GPU memory: keep it alive until its result comes"
+            ) from error
+        owner.wait(self.stream)
+        return owner
+
+    def as_rgb(self) -> "ForeignArray | None":
+        """A [height, width, 3] view, if this is uint8 RGB with its channels first or last."""
+        if self.dtype != np.uint8 or len(self.shape) != 3:
+            return None
+        if self.shape[2] == 3:
+            return self
+        if self.shape[0] != 3 or self.shape[2] <= 4:
+            return None
+        shape, strides = ((*each[1:], each[0]) for each in (self.shape, self.strides))
+        return ForeignArray(self.address, shape, strides, self.dtype, self.stream)
+
+    def download(self, owner: ForeignContext) -> NDArray[Any]:
+        reaches = [(size - 1) * step for size, step in zip(self.shape, self.strides, strict=True)]
+        before = -sum(reach for reach in reaches if reach < 0)
+        size = sum(map(abs, reaches)) + self.dtype.itemsize
+        content = owner.download(self.address - before, size)
+        return np.ndarray(self.shape, self.dtype, content, before, self.strides)
+
+
+class JpegDecoder:
+    """nvImageCodec on one stream, for one thread at a time."""
+
+    def __init__(self, device: Device, stream: Stream) -> None:
+        with needs_extra("nvjpeg"):
+            import nvidia.nvimgcodec as codec
+
+        self._codec, self._stream = codec, stream
+        kinds = (codec.BackendKind.GPU_ONLY, codec.BackendKind.HYBRID_CPU_GPU)
+        self._decoder: Any = codec.Decoder(
+            device_id=device.gpu.ordinal,
+            max_num_cpu_threads=1,
+            backends=[codec.Backend(kind) for kind in kinds],
+            options=" ".join(_DECODER_OPTIONS),
+        )
+        self._parameters = codec.DecodeParams(apply_exif_orientation=False)
+        device.on_close(self._release)
+
+    def lists(self, files: Sequence[bytes]) -> Iterator[dict[int, Any]]:
+        """The files whose headers it reads, by index, in as few lists as its memory allows."""
+        sources: dict[int, Any] = {}
+        total = 0
+        for index, data in enumerate(files):
+            try:
+                source = self._codec.CodeStream(data)
+                pixels = source.width * source.height
+            except (RuntimeError, ValueError):
+                continue
+            if sources and total + pixels > _MOST_LIST_PIXELS:
+                yield sources
+                sources, total = {}, 0
+            sources[index] = source
+            total += pixels
+        if sources:
+            yield sources
+
+    def decode(self, sources: dict[int, Any]) -> dict[int, Any]:
+        """Queue one of `lists`. Keep the images, which own their pixels, until they are read."""
+        with suppress(RuntimeError, ValueError):
+            images = self._decoder.decode(
+                list(sources.values()), params=self._parameters, cuda_stream=self._stream.handle
+            )
+            return {at: each for at, each in zip(sources, images, strict=True) if each is not None}
+        return {}
+
+    def _release(self) -> None:
+        self._decoder = None
 
 
 class GpuFrame(DeviceFrame):
@@ -49,24 +181,33 @@ class FrameMaker:
             self._kernel = device.kernel(PTX.read_bytes(), "shrink")
             self._lanes = StreamPool(device, [_Lane(device, decode) for _ in range(count)])
 
-    def from_array(self, array: Any) -> tuple[AnyFrame, int, int]:
+    def from_array(self, array: Any) -> MadeFrame:
         foreign = ForeignArray.of(array)
         with self._lanes.take() as lane:
             owner = foreign.written()
             image = foreign.as_rgb()
             if image is not None and self._device.can_read(owner) and self._can_shrink(image):
-                return self._shrink(image, lane.stream)
+                check_size(image.shape[1], image.shape[0])
+                made = self._shrink(image, lane.stream)
+                lane.stream.wait()
+                return made
             pixels = foreign.download(owner)
         decoded = read_frame(pixels, self._size)
         return decoded.frame, decoded.width, decoded.height
 
-    def from_jpeg(self, data: bytes) -> tuple[AnyFrame, int, int] | None:
+    def from_jpegs(self, files: Sequence[bytes]) -> list[MadeFrame | None]:
+        made: list[MadeFrame | None] = [None] * len(files)
         with self._lanes.take() as lane:
-            image = lane.jpeg.decode(data) if lane.jpeg else None
-            if image is not None and self._can_shrink(image):
-                return self._shrink(image, lane.stream)
-            lane.stream.wait()
-        return None
+            assert lane.jpeg is not None
+            for sources in lane.jpeg.lists(files):
+                decoded = lane.jpeg.decode(sources)
+                for index in decoded:
+                    image = ForeignArray.of(decoded[index]).as_rgb()
+                    if image is not None and self._can_shrink(image):
+                        made[index] = self._shrink(image, lane.stream)
+                lane.stream.wait()
+                decoded.clear()  # while their GPU is current
+        return made
 
     def download(self, array: DeviceArray) -> Frame:
         with self._lanes.take():
@@ -86,9 +227,9 @@ class FrameMaker:
     def _can_shrink(self, image: ForeignArray) -> bool:
         return self._samples(image) <= _MOST_SAMPLES
 
-    def _shrink(self, image: ForeignArray, stream: Stream) -> tuple[AnyFrame, int, int]:
+    def _shrink(self, image: ForeignArray, stream: Stream) -> MadeFrame:
+        """Queue the resizing: the frame is complete once `stream` has been waited for."""
         height, width, _ = image.shape
-        check_size(width, height)
         frame = self._new_frame()
         arguments = [
             c_void_p(image.address),
@@ -101,7 +242,6 @@ class FrameMaker:
         ]
         grid = (-(-self._size // _BLOCK[0]), -(-self._size // _BLOCK[1]))
         stream.launch(self._kernel, grid, _BLOCK, arguments)
-        stream.wait()
         return frame, width, height
 
     def _new_frame(self) -> GpuFrame:

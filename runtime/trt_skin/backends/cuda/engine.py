@@ -12,7 +12,7 @@ from trt_skin.backends.cuda.device import Device, DeviceArray, Stream
 from trt_skin.backends.cuda.engine_file import EngineError, EngineFile
 from trt_skin.backends.cuda.executor import Enqueue
 from trt_skin.backends.cuda.library import TITLES, load_library
-from trt_skin.bundle import Bundle
+from trt_skin.bundle import BundleGraph
 from trt_skin.errors import BackendError
 from trt_skin.files import write_atomically
 from trt_skin.system import cache_folder
@@ -27,12 +27,12 @@ def local_state(file: EngineFile, device: Device, suffix: str) -> Path:
 class Engine:
     """Lives until `device` closes."""
 
-    def __init__(self, file: EngineFile, bundle: Bundle, device: Device) -> None:
+    def __init__(self, file: EngineFile, graph: BundleGraph, device: Device) -> None:
         self.file, self._device = file, device
         if file.info.library not in TITLES:
             raise EngineError(file.path, f"is for {file.info.library}, which is no TensorRT")
         self._library = load_library(file.info.library)
-        self._check_description(bundle)
+        self._check_description(graph)
         self.contexts: list[Any] = []
         self._runtime: Any = None
         self._engine: Any = None
@@ -42,10 +42,10 @@ class Engine:
         with device.current():
             self._load()
 
-    def _check_description(self, bundle: Bundle) -> None:
+    def _check_description(self, graph: BundleGraph) -> None:
         info, gpu = self.file.info, self._device.gpu
-        if info.bundle != bundle.digest:
-            cause = f"was built from another model than {bundle.folder}"
+        if info.bundle != graph.digest:
+            cause = f"was built from another model than {graph.bundle.folder}"
         elif info.library_version != self._library.version:
             cause = f"is for version {info.library_version}, and this is {self._library}"
         elif gpu.architecture not in info.architectures:

@@ -5,7 +5,7 @@ import json
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
-from trt_skin.bundle import WHOLE, Bundle
+from trt_skin.bundle import WHOLE, BundleGraph
 from trt_skin.errors import BackendError
 from trt_skin.files import write_atomically
 
@@ -20,7 +20,7 @@ class EngineError(BackendError):
 
 @dataclass(frozen=True)
 class EngineInfo:
-    bundle: str  # `Bundle.digest`
+    bundle: str  # `BundleGraph.digest`
     precision: str
     batch_sizes: list[int]  # optimisation profile i has the one batch size batch_sizes[i]
     architectures: list[str]
@@ -69,14 +69,14 @@ class EngineFile:
         write_atomically(self.path.with_suffix(".json"), json.dumps(fields, indent=1).encode())
 
 
-def path_for(given: Path, part: Bundle) -> Path:
+def path_for(given: Path, graph: BundleGraph) -> Path:
     """Two graphs' engines lie side by side, and either's name leads to both."""
-    if part.graph == WHOLE:
+    if graph.name == WHOLE:
         return given
-    graph, _, rest = given.name.partition("-")
-    if graph not in part.metadata.graphs:
+    name, _, rest = given.name.partition("-")
+    if name not in graph.metadata.graphs:
         raise BackendError(
-            f"{part.folder} runs as two engines, and {given} is neither: give its "
+            f"{graph.bundle.folder} runs as two engines, and {given} is neither: give its "
             "segment-*.engine or classify-*.engine, as `trt-skin build` named them"
         )
-    return given.with_name(f"{part.graph}-{rest}")
+    return given.with_name(f"{graph.name}-{rest}")

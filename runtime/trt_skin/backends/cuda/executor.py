@@ -7,16 +7,16 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from trt_skin.backends.base import INPUT, AnyFrame, Outputs
-from trt_skin.backends.cuda.device import Device, DeviceArray, Stream
+from trt_skin.backends.base import INPUT, AnyFrame, Outputs, SlotLayout, Slots
+from trt_skin.backends.cuda.device import Device, DeviceArray, Stream, StreamPool
 from trt_skin.backends.cuda.device_frames import GpuFrame
-from trt_skin.backends.cuda.layout import BATCH_SIZES, Layouts
-from trt_skin.backends.cuda.stream_pool import StreamPool
+from trt_skin.bundle import BundleGraph
 from trt_skin.errors import BackendError
 
 log = logging.getLogger(__name__)
 
-SLOTS = 2  # while one slot computes, the other fills, uploads and downloads
+BATCH_SIZES = (1, 8, 32)  # a batch is padded to the next of these
+LANES = 2  # while one computes, the other uploads and downloads
 
 Enqueue = Callable[[Stream], None]
 Bind = Callable[[dict[str, DeviceArray], Stream], Enqueue]
@@ -27,26 +27,30 @@ Each result is used on the stream that it was bound with, and by one thread at a
 Capture = Callable[[Stream, Enqueue], Enqueue]
 
 
-class _Slot:
-    """Everything that one batch in flight needs, so that slots never wait for each other."""
+class _Lane:
+    """Everything that one batch in flight needs, so that lanes never wait for each other.
+
+    Its block on the GPU and its pinned block on the host have the same layout.
+    """
 
     def __init__(
         self,
         device: Device,
-        layouts: Layouts,
+        layout: SlotLayout,
         bind: Bind,
         batch_sizes: Sequence[int],
         capture: Capture,
     ) -> None:
         self.stream = Stream(device)
-        self.host, self.arrays = {}, {}
-        for name, (shape, dtype) in layouts.items():
-            self.host[name] = device.pinned((max(batch_sizes), *shape), dtype)
-            self.arrays[name] = device.allocate((max(batch_sizes), *shape), dtype)
-        self.stream.zero(self.arrays[INPUT])
-        self.outputs = [name for name in layouts if name != INPUT]
+        self.staging = Slots(layout, device.pinned((layout.nbytes,)).data)
+        self.block = device.allocate((layout.nbytes,))
+        self.arrays = {
+            name: DeviceArray(self.block.address + offset, shape, dtype)
+            for name, (offset, shape, dtype) in layout.arrays.items()
+        }
+        self.stream.zero(self.block)
         self.captured = True
-        self.replays = {size: self._record(bind, capture, size) for size in sorted(batch_sizes)}
+        self.replays = {size: self._record(bind, capture, size) for size in batch_sizes}
 
     def _record(self, bind: Bind, capture: Capture, size: int) -> Enqueue:
         enqueue = bind(
@@ -62,27 +66,38 @@ class _Slot:
             return enqueue
 
     def run(self, frames: Sequence[AnyFrame], spin: bool) -> Outputs:
-        count = len(frames)
-        self._upload(frames)
-        # The rows beyond `count` pad the batch with earlier frames, and are never downloaded.
-        next(replay for size, replay in self.replays.items() if size >= count)(self.stream)
-        for name in self.outputs:
-            self.stream.copy(self.host[name], self.arrays[name].rows(0, count))
-        self.stream.wait(spin)
-        return Outputs(*(self.host[name][:count].copy() for name in self.outputs))
-
-    def _upload(self, frames: Sequence[AnyFrame]) -> None:
-        staged, target = self.host[INPUT], self.arrays[INPUT]
+        staged, target = self.staging.frames, self.arrays[INPUT]
+        on_gpu = {row: each for row, each in enumerate(frames) if isinstance(each, GpuFrame)}
         for row, frame in enumerate(frames):
-            if isinstance(frame, GpuFrame):
-                self.stream.copy(target.rows(row, row + 1), frame.array)
-                continue
-            came = (getattr(frame, "shape", None), getattr(frame, "dtype", None))
-            if came != (staged.shape[1:], staged.dtype):
-                raise ValueError(f"a frame must be uint8 {staged.shape[1:]}, and this is {came}")
-            staged[row] = frame
-            # Each row goes up while the next is being staged.
-            self.stream.copy(target.rows(row, row + 1), staged[row])
+            if row not in on_gpu:
+                came = (getattr(frame, "shape", None), getattr(frame, "dtype", None))
+                if came != (staged.shape[1:], staged.dtype):
+                    raise ValueError(f"a frame must be uint8 {staged.shape[1:]}, not {came}")
+                staged[row] = frame
+        if len(on_gpu) < len(frames):
+            self.stream.copy(target, staged[: len(frames)])
+        for row, made in on_gpu.items():
+            self.stream.copy(target.rows(row, row + 1), made.array)
+        self._compute(len(frames), self.staging, spin)
+        return Outputs(*(output.copy() for output in self.staging.outputs(len(frames))))
+
+    def run_slots(self, slots: Slots, count: int) -> None:
+        source = slots if slots.pinned else self.staging
+        # Outputs lie at other offsets in a block of another capacity.
+        target = source if slots.layout.capacity == self.staging.layout.capacity else self.staging
+        if source is not slots:
+            source.frames[:count] = slots.frames[:count]
+        self.stream.copy(self.arrays[INPUT], source.frames[:count])
+        self._compute(count, target, spin=False)
+        if target is not slots:
+            slots.store(target.outputs(count))
+
+    def _compute(self, count: int, target: Slots, spin: bool) -> None:
+        """The rows beyond `count` pad the batch with earlier frames."""
+        next(replay for size, replay in self.replays.items() if size >= count)(self.stream)
+        span = target.layout.output_span(count)
+        self.stream.copy(target.memory[span], self.block.rows(span.start, span.stop))
+        self.stream.wait(spin)
 
 
 class Executor:
@@ -94,40 +109,51 @@ class Executor:
     def __init__(
         self,
         device: Device,
-        layouts: Layouts,
+        graph: BundleGraph,
         bind: Bind,
         batch_sizes: Sequence[int] = BATCH_SIZES,
         capture: Capture = Stream.capture,
     ) -> None:
-        self._device = device
-        self.batch_sizes = tuple(sorted(batch_sizes))
+        self.batch_sizes = sizes = tuple(sorted(batch_sizes))
+        self.layout = SlotLayout.of_graph(graph, sizes[-1])
         with device.current():
-            slots = [_Slot(device, layouts, bind, batch_sizes, capture) for _ in range(SLOTS)]
-        self.captured = all(slot.captured for slot in slots)  # whether every size has its graph
-        self._slots = StreamPool(device, slots)
+            lanes = [_Lane(device, self.layout, bind, sizes, capture) for _ in range(LANES)]
+        self.captured = all(lane.captured for lane in lanes)  # whether every size has its graph
+        self._lanes = StreamPool(device, lanes)
 
     def run(self, frames: Sequence[AnyFrame], spin: bool = False) -> Outputs:
         if not len(frames):
             raise ValueError("a batch needs at least one frame")
         most = self.batch_sizes[-1]
-        with self._slots.take() as slot:
-            parts = [slot.run(frames[at : at + most], spin) for at in range(0, len(frames), most)]
+        with self._lanes.take() as lane:
+            parts = [lane.run(frames[at : at + most], spin) for at in range(0, len(frames), most)]
         return (
             parts[0] if len(parts) == 1 else Outputs(*map(np.concatenate, zip(*parts, strict=True)))
         )
 
+    def run_slots(self, slots: Slots, count: int) -> None:
+        """One upload, one launch and one download, with a copy each way if `slots` is unpinned."""
+        ours, theirs = self.layout, slots.layout
+        if (theirs.frame, theirs.outputs) != (ours.frame, ours.outputs):
+            raise ValueError(f"the slots are for {theirs}, and the model is for {ours}")
+        most = min(ours.capacity, theirs.capacity)
+        if not 0 < count <= most:
+            raise ValueError(f"a batch of these slots has 1 to {most} frames, not {count}")
+        with self._lanes.take() as lane:
+            lane.run_slots(slots, count)
+
     def replay_seconds(self, batch_size: int, rounds: int = 5, replays: int = 20) -> float:
         """The median time that the GPU takes over one batch, with no transfers."""
         times = []
-        with self._slots.take() as slot:
+        with self._lanes.take() as lane:
             for _ in range(rounds):
                 start = time.perf_counter()
                 for _ in range(replays):
-                    slot.replays[batch_size](slot.stream)
-                slot.stream.wait(spin=True)
+                    lane.replays[batch_size](lane.stream)
+                lane.stream.wait(spin=True)
                 times.append((time.perf_counter() - start) / replays)
         return statistics.median(times)
 
     def close(self) -> None:
         """Wait for the batches in flight, and refuse any more."""
-        self._slots.close()
+        self._lanes.close()

@@ -10,7 +10,7 @@ import numpy as np
 from trt_skin.backends.base import BackendOptions, Outputs, input_shape
 from trt_skin.backends.cuda.executor import Executor
 from trt_skin.backends.onnxruntime import OnnxRuntimeBackend
-from trt_skin.bundle import Bundle
+from trt_skin.bundle import BundleGraph
 from trt_skin.errors import BackendError
 from trt_skin.synthetic import draw
 
@@ -49,13 +49,13 @@ LIMITS = {
 }
 
 
-def verify(executor: Executor, bundle: Bundle, precision: str) -> None:
+def verify(executor: Executor, graph: BundleGraph, precision: str) -> None:
     """Run every row of every batch size, since TensorRT picks its kernels for each size."""
-    size, _, channels = input_shape(bundle)
+    size, _, channels = input_shape(graph)
     drawn = (draw(seed, size, size) for seed in range(_PICTURES))
     frames = [np.dstack([image, mask * np.uint8(255)])[..., :channels] for image, mask in drawn]
     like = "int8" if precision == "int8" else "fp32"
-    expected = OnnxRuntimeBackend(bundle, BackendOptions(precision=like)).run(frames)
+    expected = OnnxRuntimeBackend(graph, BackendOptions(precision=like)).run(frames)
     limit = LIMITS[precision]
     for batch in executor.batch_sizes:
         rows = np.arange(batch) % _PICTURES

@@ -1,15 +1,16 @@
 """The steps that a bundle can ask the host for, before its graph or between its two."""
 
 from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from trt_skin.backends.base import AnyFrame, Backend, Floats, Frame, MadeFrame, Outputs, on_host
 from trt_skin.bundle import CONTOUR, LCCHIV
 from trt_skin.errors import needs_extra
+from trt_skin.system import core_count
 
-Frame = NDArray[np.uint8]
-Segment = Callable[[Sequence[Frame]], NDArray[np.float32]]  # frames → saliency maps
+Segment = Callable[[Sequence[Frame]], Floats]  # frames → saliency maps
 
 
 class HostSteps:
@@ -33,3 +34,41 @@ class HostSteps:
             return seen
         masks = map(self._outline, segment(seen), seen)
         return [np.dstack(pair) for pair in zip(frames, masks, strict=True)]
+
+
+class HostStepsBackend(Backend):
+    """A back end for each of a bundle's graphs, with its host steps around them."""
+
+    def __init__(self, steps: HostSteps, graphs: Sequence[Backend]) -> None:
+        self._steps, self._graphs = steps, list(graphs)
+        self._first, self._last = graphs[0], graphs[-1]
+        self.name, self.device = self._last.name, self._last.device
+        self.precision, self.fused_farm = self._last.precision, self._first.fused_farm
+        self.batch_size = self._last.batch_size
+        self.concurrency = max(self._last.concurrency, core_count())  # the steps take a core each
+
+    def run(self, frames: Sequence[AnyFrame]) -> Outputs:
+        return self._last.run(self._fed(frames, self._first.run))
+
+    def run_alone(self, frames: Sequence[AnyFrame]) -> Outputs:
+        return self._last.run_alone(self._fed(frames, self._first.run_alone))
+
+    def frame_from_device(self, array: Any) -> MadeFrame:
+        return self._first.frame_from_device(array)
+
+    def decode_jpegs(self, files: Sequence[bytes]) -> list[MadeFrame | None]:
+        return self._first.decode_jpegs(files)
+
+    def close(self) -> None:
+        for graph in self._graphs:
+            graph.close()
+
+    def __str__(self) -> str:
+        if self._first is self._last:
+            return f"{self._last}, after LCcHIV on the host"
+        return f"{self.name} on {self.device}, {self.precision}, with the contour on the host"
+
+    def _fed(
+        self, frames: Sequence[AnyFrame], segment: Callable[[Sequence[Frame]], Outputs]
+    ) -> list[Frame]:
+        return self._steps(list(map(on_host, frames)), lambda seen: segment(seen).mask_logits)
