@@ -11,6 +11,8 @@ from trt_skin.masks.runs import Runs
 
 Colour = tuple[int, int, int]
 
+LONGEST_JPEG = 65_500  # pixels on a side
+
 _OUTLINE = (0, 255, 120)  # green, which skin never is
 _WHITE, _AMBER, _RED = (255, 255, 255), (255, 200, 60), (255, 125, 115)
 _SMALLEST_TEXT = 9  # pixels

@@ -1,97 +1,139 @@
-"""The files of one image, and its record for the journal. This runs on the stream's threads."""
+"""All that is made of one image for an output folder. This runs in the stream's workers."""
 
 import base64
 import logging
-from collections.abc import Callable
+from dataclasses import dataclass, field
 from importlib import import_module
 from pathlib import Path
+from typing import Any
 
 from trt_skin.bundle import Bundle
+from trt_skin.columns import Columns
+from trt_skin.decode import read_picture
+from trt_skin.drawing import LONGEST_JPEG, encode_jpeg
 from trt_skin.errors import ImageError
 from trt_skin.files import write_atomically
 from trt_skin.masks.png import encode_mask
-from trt_skin.model import Work
-from trt_skin.outputs import drawing, isic, layout
-from trt_skin.outputs.journal import Record
+from trt_skin.outputs import gallery, isic, layout
 from trt_skin.outputs.options import OutputOptions
-from trt_skin.outputs.rows import Columns, printable
+from trt_skin.outputs.rows import printable
+from trt_skin.result import Result
+from trt_skin.sources.item import Item
+from trt_skin.workers.worker import Work
 
-log = logging.getLogger(__name__)
 
-_File = tuple[str, bytes] | None  # a path in the output folder, and its content
+@dataclass(slots=True)
+class Made:
+    """An image's row, its files, and its share of the lists that cover the whole run."""
+
+    values: list[Any] = field(default_factory=list)
+    files: list[tuple[str, bytes]] = field(default_factory=list)  # by path in the output folder
+    features: bytes | None = None  # little-endian float32
+    thumbnail: bytes | None = None
+    isic: list[Any] | None = None  # its row of the submission
+    scene: str | None = None  # for `Steadier.fill`
+    still: str | None = None  # its overlay's path, if that goes into a video
+    fps: float | None = None
+    warnings: list[str] = field(default_factory=list)
 
 
-class ImageFiles:
-    def __init__(self, folder: Path, bundle: Bundle, settings: OutputOptions) -> None:
-        self._folder, self._bundle, self._settings = str(folder), bundle, settings
+class ImageOutputs:
+    """Makes the contents alone: writing them is the folder's job."""
+
+    def __init__(self, bundle: Bundle, options: OutputOptions) -> None:
+        self._bundle, self._options = bundle, options
         self._columns = Columns(bundle.metadata.classes)
-        # Each may give a file, and may add to the record what a derived file will need.
-        makers: list[tuple[bool, Callable[[Work, Record], _File]]] = [
-            (settings.masks, self._mask),
-            (settings.features, self._features),
-            (settings.gallery, self._thumbnail),
-            (settings.overlays or settings.video, self._overlay),
-            (settings.isic, self._isic),
-            (settings.dicom_seg, self._dicom_seg),
-        ]
-        self._makers = [make for wanted, make in makers if wanted]
-        if settings.isic:
+        if options.isic:
             isic.check_classes(bundle.metadata.classes)
-        if settings.dicom_seg:
+        if options.dicom_seg:
             import_module("trt_skin.outputs.dicom_seg")  # says now if the extra is missing
 
-    def write(self, work: Work) -> Record:
-        item, result = work.item, work.result
-        record: Record = {"index": item.index, "key": item.key, "name": item.name}
-        files = []
-        for make in self._makers if result.error is None else ():
+    def make(self, work: Work) -> Made:
+        """If a file that was asked for cannot be made, the image's result becomes an error."""
+        if work.result.error is None:
             try:
-                if file := make(work, record):
-                    self._save(*file, item.index)
-                    files.append(file[0])
+                return self._make(work)
             except ImageError as error:
-                log.warning("%s", printable(f"{item.source}: {error}"))
-        mask = files[0] if files and self._settings.masks else None
-        return {**record, "row": self._columns.values(result, mask), "files": files}
+                lost = work.result
+                work.result = Result(lost.source, lost.frame, error=str(error), legend=lost.legend)
+        return Made(self._columns.values(work.result))
 
-    def _mask(self, work: Work, record: Record) -> _File:
-        assert work.result.runs is not None
-        return f"{layout.MASKS}/{work.item.stem}_segmentation.png", encode_mask(work.result.runs)
+    def _make(self, work: Work) -> Made:
+        options, result = self._options, work.result
+        made, mask = Made(scene=result.scene, fps=work.still.fps), None
+        if options.masks and (runs := result.runs):
+            mask = f"{layout.MASKS}/{work.stem}_segmentation.png"
+            made.files.append((mask, encode_mask(runs)))
+        if options.features and result.features is not None:
+            made.features = result.features.astype("<f4").tobytes()
+        if options.gallery:
+            path = work.input.content if work.input.kind == "image" else None
+            made.thumbnail = gallery.thumbnail(work.frame, result, path)
+        if options.isic and result.frame is None:
+            self._add_isic(result, made)
+        if options.dicom_seg:
+            self._add_dicom_seg(work, made)
+        filmed = options.video and work.still.fps is not None
+        if options.overlays or filmed:
+            overlay = f"{layout.OVERLAYS}/{work.stem}_overlay.jpg"
+            made.files.append((overlay, _overlay(work)))
+            made.still = overlay if filmed else None
+        made.values = self._columns.values(result, mask)
+        return made
 
-    def _features(self, work: Work, record: Record) -> None:
-        if (features := work.result.features) is not None:
-            record["features"] = base64.b64encode(features.astype("<f4").tobytes()).decode()
+    def _add_isic(self, result: Result, made: Made) -> None:
+        try:
+            image = isic.image_id(result.source)
+        except ImageError as error:
+            made.warnings.append(str(error))
+        else:
+            made.isic = [image, *isic.scores(result)]
+            made.files.append((isic.mask_path(image), isic.encode_one_region(result)))
 
-    def _thumbnail(self, work: Work, record: Record) -> None:
-        record["thumbnail"] = base64.b64encode(drawing.thumbnail(work.frame, work.result)).decode()
-
-    def _overlay(self, work: Work, record: Record) -> _File:
-        item = work.item
-        filmed = self._settings.video and item.fps is not None
-        if not (filmed or self._settings.overlays):
-            return None
-        path = f"{layout.OVERLAYS}/{item.stem}_overlay.jpg"
-        content = drawing.overlay(item.load(), work.result)
-        if filmed:
-            record["film"] = {"still": path, "fps": item.fps}
-        return path, content
-
-    def _isic(self, work: Work, record: Record) -> _File:
-        if work.item.frame is not None:
-            return None
-        image = isic.image_id(work.item.source)
-        record["isic"] = [image, *isic.scores(work.result, self._bundle.metadata)]
-        return isic.mask_path(image), isic.encode_one_region(work.result)
-
-    def _dicom_seg(self, work: Work, record: Record) -> _File:
+    def _add_dicom_seg(self, work: Work, made: Made) -> None:
         from trt_skin.outputs.dicom_seg import encode_segmentation
 
-        content = encode_segmentation(work.item, work.result, self._bundle)
-        return (f"{layout.DICOM_SEG}/{work.item.stem}_seg.dcm", content) if content else None
+        item = Item(
+            work.input.source,
+            work.still.content,
+            "dicom"
+            if hasattr(work.still.content, "owner") and work.still.content.owner
+            else "image",
+            frame=work.still.frame,
+        )
+        if content := encode_segmentation(item, work.result, self._bundle):
+            made.files.append((f"{layout.DICOM_SEG}/{work.stem}_seg.dcm", content))
 
-    def _save(self, relative: str, content: bytes, index: int) -> None:
-        """A temporary file that a kill leaves is taken up when the image is done again."""
-        # An ISIC name is the only one that two inputs can share, until the run refuses them.
-        owner = f".{index}" if relative.startswith(f"{layout.ISIC}/") else ""
-        temporary = f".{relative.rpartition('/')[2]}{owner}.part"
-        write_atomically(f"{self._folder}/{relative}", content, temporary)
+
+def _overlay(work: Work) -> bytes:
+    """A JPEG of the upright image at full size, with the outline and the answer."""
+    picture = work.picture or read_picture(work.still.load())
+    if max(picture.width, picture.height) > LONGEST_JPEG:
+        raise ImageError("the image is too long for a JPEG overlay: crop it")
+    return encode_jpeg(work.result.annotated(picture.pixels.copy()), 90)
+
+
+# For the journal's callers, until the run record replaces them.
+class ImageFiles:
+    def __init__(self, folder: Path, bundle: Bundle, settings: OutputOptions) -> None:
+        self._folder, self._outputs = str(folder), ImageOutputs(bundle, settings)
+
+    def write(self, work: Work) -> dict[str, Any]:
+        item = work.item
+        work.task.name = item.name
+        made = self._outputs.make(work)
+        for warning in made.warnings:
+            logging.getLogger(__name__).warning("%s", printable(f"{item.source}: {warning}"))
+        record = {"index": item.index, "key": item.key, "name": item.name, "row": made.values}
+        for name in ("features", "thumbnail"):
+            if value := getattr(made, name):
+                record[name] = base64.b64encode(value).decode()
+        if made.isic:
+            record["isic"] = made.isic
+        if made.still:
+            record["film"] = {"still": made.still, "fps": made.fps}
+        for relative, content in made.files:
+            owner = f".{item.index}" if relative.startswith(f"{layout.ISIC}/") else ""
+            temporary = f".{relative.rpartition('/')[2]}{owner}.part"
+            write_atomically(f"{self._folder}/{relative}", content, temporary)
+        return {**record, "files": [path for path, _ in made.files]}

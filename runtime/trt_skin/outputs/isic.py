@@ -1,21 +1,19 @@
 """A submission to the ISIC challenge: masks for its task 1, and probabilities for its task 3."""
 
 import csv
+import math
 import re
 from collections.abc import Iterable, Sequence
-from typing import TextIO
+from typing import Any, TextIO
 
-import cv2
-import numpy as np
-
-from trt_skin.bundle import Metadata
+from trt_skin.bundle import DIAGNOSES
 from trt_skin.errors import ImageError, TrtSkinError
-from trt_skin.masks.runs import full_mask
+from trt_skin.masks.png import encode_mask
+from trt_skin.masks.runs import Runs
 from trt_skin.outputs import layout
-from trt_skin.outputs.journal import Record
 from trt_skin.result import Result
 
-CLASSES = ("MEL", "NV", "BCC", "AKIEC", "BKL", "DF", "VASC")
+CLASSES = tuple(DIAGNOSES)
 TABLE = f"{layout.ISIC}/classification.csv"
 
 
@@ -38,35 +36,37 @@ def mask_path(image: str) -> str:
     return f"{layout.ISIC}/segmentation/{image}_segmentation.png"
 
 
-def scores(result: Result, metadata: Metadata) -> list[float]:
+def scores(result: Result) -> list[float]:
     """ISIC takes the largest score for the label, so these include the label weights.
 
     Every image needs an answer there, so the status `no_lesion` is not heeded.
     """
     assert result.raw is not None
-    weighted = result.raw.probabilities * np.array(metadata.label_weights)
-    if not np.isfinite(weighted).all():
-        raise ImageError("left out of the ISIC submission, since its scores are not numbers")
-    return [weighted[metadata.classes.index(name)] / weighted.sum() for name in CLASSES]
+    legend = result.legend
+    weighted = dict(
+        zip(legend.classes, legend.weighted(result.raw.probabilities.tolist()), strict=True)
+    )
+    if not math.isfinite(total := sum(weighted.values())):
+        raise ImageError("the model's scores for ISIC are not numbers: try --precision fp32")
+    return [weighted[name] / total for name in CLASSES]
 
 
 def encode_one_region(result: Result) -> bytes:
     """The largest region, with its holes filled."""
-    assert result.raw is not None and result.width and result.height
-    mask = full_mask(result.raw.mask_logits, result.width, result.height).view(np.uint8)
-    count, regions, statistics, _ = cv2.connectedComponentsWithStats(mask, connectivity=4)
-    if count > 1:
-        mask = (regions == 1 + statistics[1:, cv2.CC_STAT_AREA].argmax()).view(np.uint8)
-        border = cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_SIMPLE)[0]
-        cv2.drawContours(mask, border, -1, 255, cv2.FILLED)
-    return cv2.imencode(".png", mask)[1].tobytes()
+    runs = result.runs
+    assert result.raw is not None and runs is not None
+    if result.status == "no_lesion":
+        runs = Runs.from_logits(result.raw.mask_logits, runs.width, runs.height)
+    return encode_mask(runs.largest_region())
 
 
-def write_table(file: TextIO, records: Iterable[Record]) -> None:
+def write_table(file: TextIO, rows: Iterable[Any]) -> None:
+    """Each row is an image's id, and then its `scores`."""
+    rows = filter(None, (row.get("isic") if isinstance(row, dict) else row for row in rows))
     writer = csv.writer(file)
     writer.writerow(("image", *CLASSES))
     seen = set()
-    for image, *values in (record["isic"] for record in records if "isic" in record):
+    for image, *values in rows:
         if image in seen:
             raise TrtSkinError(
                 f"{image} is among the inputs twice, and an ISIC submission takes it once: "

@@ -1,62 +1,106 @@
-"""Annotated videos, put together from their frames' overlays so that a run can resume."""
+"""Annotated videos, put together from their stills' overlays so that a run can resume."""
 
-from collections.abc import Iterable
-from itertools import chain, groupby
+from collections.abc import Iterable, Iterator, Sequence
+from fractions import Fraction
+from itertools import chain
 from pathlib import Path
+from typing import Any
 
-import cv2
-import numpy as np
+import simplejpeg
 
+from trt_skin import drawing
+from trt_skin.bundle import Bundle
+from trt_skin.columns import Columns, Row
+from trt_skin.decode.picture import Pixels
 from trt_skin.errors import TrtSkinError
+from trt_skin.legend import Legend
 from trt_skin.outputs import layout
-from trt_skin.outputs.journal import Record
-from trt_skin.outputs.rows import FRAME
-from trt_skin.sources.video import open_capture
 
-_USUAL_FPS = 25.0  # for a camera that states none
+_USUAL_FPS = 25  # for a camera that states none
+_BT709 = 1  # in H.273's lists of primaries, transfer curves and matrices
+_LIMITED_RANGE = 1
 
 
-def film_path(name: str) -> str:
+def video_path(name: str) -> str:
     return f"{layout.VIDEOS}/{name}_annotated.mp4"
 
 
-def write_films(folder: Path, records: Iterable[Record]) -> None:
-    filmed = (record for record in records if "film" in record)
-    for name, frames in groupby(filmed, key=lambda record: record["name"]):
-        path = folder / film_path(name)
-        path.parent.mkdir(parents=True, exist_ok=True)
-        temporary = path.with_name(f".{path.name}")  # the ending chooses the container
+def write_video(
+    path: Path, bundle: Bundle, stills: Iterable[tuple[Path, Sequence[Any]]], fps: float | None
+) -> None:
+    """H.264 in MP4, as browsers play it. A still is its overlay's path and its steadied row."""
+    import av
+
+    pictures = _steady_pictures(stills, Legend.of(bundle))
+    first = next(pictures)
+    height, width = (side + side % 2 for side in first.shape[:2])  # H.264's sides are even
+    rate = Fraction(fps if fps and 0.01 <= fps <= 1000 else _USUAL_FPS).limit_denominator(1001)
+    # An absolute path, since FFmpeg takes "12:30.mp4" for a protocol and an address.
+    with av.open(str(path.absolute()), "w", "mp4", options={"movflags": "faststart"}) as container:
+        stream = container.add_stream("libx264", rate, {"preset": "veryfast", "crf": "20"})
+        stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
+        encoder = stream.codec_context
+        encoder.colorspace = encoder.color_primaries = encoder.color_trc = _BT709
+        encoder.color_range = _LIMITED_RANGE
+        for number, pixels in enumerate(chain([first], pictures)):
+            # This also evens out a stream that changes its size on the way.
+            picture = av.VideoFrame.from_ndarray(pixels, "rgb24").reformat(
+                width, height, "yuv420p", dst_colorspace="ITU709", dst_color_range="MPEG"
+            )
+            picture.pts = number
+            container.mux(stream.encode(picture))
+        container.mux(stream.encode(None))
+
+
+def _steady_pictures(
+    stills: Iterable[tuple[Path, Sequence[Any]]], legend: Legend
+) -> Iterator[Pixels]:
+    """A still fills the gap before it, so a video with dropped stills keeps its pace."""
+    columns, last = Columns(legend.classes), None
+    for overlay, values in stills:
+        row = columns.row(values[: len(columns.names)])
         try:
-            count = _encode(temporary, folder, frames)
-            # OpenCV's writer reports no failure, not even a full disk.
-            if open_capture(str(temporary.absolute())).get(cv2.CAP_PROP_FRAME_COUNT) != count:
-                raise TrtSkinError(f"{path} cannot be written: free some space and use --resume")
-            temporary.replace(path)
-        finally:
-            temporary.unlink(missing_ok=True)
+            pixels = simplejpeg.decode_jpeg(overlay.read_bytes())
+        except ValueError as error:
+            raise TrtSkinError(f"{overlay} is damaged: delete it, and add --resume") from error
+        _recaption(pixels, row, legend)
+        for _ in range(1 if last is None else row["frame"] - last):
+            yield pixels
+        last = row["frame"]
 
 
-def _encode(path: Path, folder: Path, frames: Iterable[Record]) -> int:
-    """A frame fills the gap before it, so a video with dropped frames keeps its pace."""
-    stills = (
-        (record, cv2.imdecode(np.fromfile(folder / record["film"]["still"], np.uint8), 1))
-        for record in frames
-    )
-    first, pixels = next(stills)
-    assert pixels is not None
-    size, fps = pixels.shape[1::-1], first["film"]["fps"]
-    codec = cv2.VideoWriter.fourcc(*"mp4v")
-    writer = cv2.VideoWriter(
-        str(path.absolute()), codec, round(fps, 2) if 0 < fps <= 1000 else _USUAL_FPS, size
-    )
-    count = 0
-    try:
-        for record, still in chain([(first, pixels)], stills):
-            assert still is not None
-            still = cv2.resize(still, size)  # a stream may change its size on the way
-            for _ in range(count, end := record["row"][FRAME] - first["row"][FRAME] + 1):
-                writer.write(still)
-            count = end
-    finally:
-        writer.release()
-    return count
+def _recaption(pixels: Pixels, row: Row, legend: Legend) -> None:
+    """Hide the still's own answer under the steady one, on a ground that keeps its width."""
+    if row["steady_label"] is None:
+        return
+
+    def caption(label: str, malignant: float | None, suspicious: bool | None) -> list[drawing.Line]:
+        return drawing.caption(
+            legend, row["status"], label, malignant, suspicious, row["touches_edge"]
+        )
+
+    own = caption(row["label"], row["malignant"], row["suspicious"])
+    steady = caption(row["steady_label"], row["steady_malignant"], row["steady_suspicious"])
+    longest = [
+        legend.verdict(0.0, False) if legend.threshold is not None else "",
+        *map(legend.title, legend.classes),
+    ]
+    height, _ = drawing.caption_shape(pixels, own)
+    _, width = drawing.caption_shape(pixels, [*own, *map(drawing.Line, longest)])
+    drawing.draw_caption(pixels, steady, cover=(height, width))
+
+
+# For the journal's callers, until the run record replaces them.
+film_path = video_path
+
+
+def write_films(folder: Path, records: Iterable[Any]) -> None:
+    from itertools import groupby
+
+    from trt_skin.files import atomic_path
+
+    for name, group in groupby((r for r in records if "film" in r), key=lambda r: r["name"]):
+        kept = list(group)
+        stills = [(folder / r["film"]["still"], r["row"]) for r in kept]
+        with atomic_path(folder / video_path(name)) as path:
+            write_video(path, Bundle.open(), stills, kept[0]["film"]["fps"])

@@ -6,7 +6,6 @@ from typing import Any, Literal
 from pydantic import BaseModel, Field
 
 from trt_skin.masks.png import encode_mask
-from trt_skin.outputs.drawing import outline
 from trt_skin.result import Result
 
 MaskForm = Literal["outline", "png", "none"]
@@ -36,7 +35,7 @@ def answer_json(result: Result, form: MaskForm) -> str:
     assert runs is not None
     fields: dict[str, Any] = {
         "measures": measures and measures._asdict(),
-        "outline": [ring.tolist() for ring in outline(runs)] if form == "outline" else None,
+        "outline": [ring.tolist() for ring in runs.outline()] if form == "outline" else None,
         "mask": base64.b64encode(encode_mask(runs)).decode() if form == "png" else None,
     }
     fields |= {name: getattr(result, name) for name in Answer.model_fields if name not in fields}
