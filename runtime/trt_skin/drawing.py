@@ -15,7 +15,7 @@ LONGEST_JPEG = 65_500  # pixels on a side
 
 _OUTLINE = (0, 255, 120)  # green, which skin never is
 _WHITE, _AMBER, _RED = (255, 255, 255), (255, 200, 60), (255, 125, 115)
-_SMALLEST_TEXT = 9  # pixels
+_SMALLEST_TEXT = 8  # pixels
 _LEADING = 1.25  # from one line to the next, in text sizes
 
 
@@ -48,8 +48,10 @@ def caption(
 
 def draw_outline(pixels: Pixels, runs: Runs) -> None:
     """`runs` is a mask of the picture's size."""
-    thickness = max(1, max(runs.width, runs.height) // 300)
-    cv2.polylines(pixels, runs.outline(), True, _OUTLINE, thickness, cv2.LINE_AA)
+    thickness = max(2, max(runs.width, runs.height) // 300)  # JPEG and H.264 grey a thinner line
+    # Each corner of a thick line is costly, and most are only the steps between pixels.
+    borders = [cv2.approxPolyDP(border, 0.8, closed=True) for border in runs.outline()]
+    cv2.polylines(pixels, borders, True, _OUTLINE, thickness, cv2.LINE_AA)
 
 
 def draw_caption(pixels: Pixels, lines: list[Line], cover: tuple[int, int] = (0, 0)) -> None:

@@ -37,9 +37,9 @@ def write_video(
     rate = Fraction(fps if fps and 0.01 <= fps <= 1000 else _USUAL_FPS).limit_denominator(1001)
     # An absolute path, since FFmpeg takes "12:30.mp4" for a protocol and an address.
     with av.open(str(path.absolute()), "w", "mp4", options={"movflags": "faststart"}) as container:
-        stream = container.add_stream("libx264", rate, {"preset": "veryfast", "crf": "20"})
-        stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p"
-        encoder = stream.codec_context
+        stream = container.add_stream("libx264", rate, {"preset": "veryfast", "crf": "18"})
+        encoder = stream.cctx
+        encoder.width, encoder.height, encoder.pix_fmt = width, height, "yuv420p"
         encoder.colorspace = encoder.color_primaries = encoder.color_trc = _BT709
         encoder.color_range = _LIMITED_RANGE
         for number, pixels in enumerate(chain([first], pictures)):
