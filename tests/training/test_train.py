@@ -1,5 +1,6 @@
 import json
 import shutil
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -9,9 +10,13 @@ from tests.tiny import TINY_CLASSIFIER, TINY_SEGMENTER, trt_skin
 from trt_skin_training.checkpoint import LAST, Checkpoint
 from trt_skin_training.configs import ClassifierConfig
 from trt_skin_training.data.dataset import load_dataset
-from trt_skin_training.networks.backbone import make_backbone
+from trt_skin_training.data.mixes import Mixes, balanced, draw_epoch
+from trt_skin_training.networks.backbone import Guess, make_backbone
+from trt_skin_training.networks.pipeline import load_pipeline
 from trt_skin_training.train.classifier import ClassifierTask
-from trt_skin_training.train.loop import Trainer, balanced, draw_epoch
+from trt_skin_training.train.loop import Trainer
+from trt_skin_training.train.segmenter import SegmenterTask
+from trt_skin_training.train.teachers import Outliner
 
 OPTIONS = {"segmenter": TINY_SEGMENTER, "classifier": TINY_CLASSIFIER}
 
@@ -99,17 +104,46 @@ def test_training_on_a_gpu_learns_and_resumes(kind, tiny_data, tmp_path):
 def test_consistency_pairs_each_crop_with_its_resaved_copy_and_penalises_their_gap(tiny_data):
     backbone = make_backbone(ClassifierConfig("test_resnet", 64, 48))
     task = ClassifierTask(backbone, [load_dataset(tiny_data)], consistency=5)
-    crops, targets = task.batch(np.arange(8), np.random.default_rng(0), 1.0)
+    crops, *targets = task.batch(np.arange(8), np.random.default_rng(0), 1.0)
     copies, originals = crops.chunk(2)
-    assert torch.equal(*targets.chunk(2))
+    assert torch.equal(*targets[0].chunk(2))
     assert (
         0 < (copies - originals).abs().mean() < 0.3 * (copies - originals.roll(1, 0)).abs().mean()
     )
 
-    outputs = torch.randn(8, 3 + 20, generator=torch.Generator().manual_seed(0)).repeat(2, 1)
-    alike = task.loss(outputs, targets)
-    outputs[8:, 3:] *= -1
-    assert task.loss(outputs, targets) > alike + 5
+    features = torch.randn(8, 20, generator=torch.Generator().manual_seed(0)).repeat(2, 1)
+    outputs = Guess(torch.zeros(1, 16, 3), features)
+    alike = task.loss(outputs, *targets)
+    features[8:] *= -1
+    assert task.loss(outputs, *targets) > alike + 5
+
+
+def test_a_student_learns_from_its_teacher_on_stored_and_on_shared_views(
+    tiny_data, tiny_runs, tmp_path
+):
+    teacher = ("--teacher", tiny_runs / "classifier", "--same-views=0.3", "--crop-size=32")
+    trt_skin("train", "classifier", tiny_data, *TINY_CLASSIFIER, *teacher, "-o", tmp_path)
+    assert metrics(tmp_path)[-1]["mean_auc"] > 0.95
+    saved = Checkpoint.read(tmp_path, "classifier")
+    assert saved.recipe["teachers"][0]["config"]["crop_size"] == 48
+    make_backbone(saved.config).load_state_dict(saved.weights)
+
+
+def test_an_outliner_draws_the_masks_that_train_lacks(tiny_data, tiny_bundle):
+    dataset = load_dataset(tiny_data)
+    samples = [replace(s, mask=None) if s.split == "train" else s for s in dataset.samples]
+    network = load_pipeline(tiny_bundle).segmenter
+    outliner = Outliner(tiny_bundle, torch.device("cpu"))
+    drawn = SegmenterTask(network, [replace(dataset, samples=samples)], outliner).train.masks
+    true = SegmenterTask(network, [dataset]).train.masks
+    assert np.mean((drawn > 127) == (true > 127)) > 0.95
+
+
+def test_each_sets_offsets_turn_the_assumed_mix_into_its_own():
+    sets, labels = np.array([*"aaaabbbb"]), np.array([0, 0, 0, 1, 1, 1, 1, 1])
+    mixes, assumed = Mixes(sets, labels, np.ones(8), 2), np.array([0.5, 0.5])
+    own = assumed * np.exp(mixes.offsets(["a", "b", "unseen"], assumed))
+    np.testing.assert_allclose(own[:, 0], [0.69375, 0.05625, 0.375])
 
 
 def test_a_checkpoint_from_before_a_setting_existed_resumes(tiny_data, tiny_runs, tmp_path):
@@ -129,11 +163,11 @@ def test_flips_balance_train_alone_and_each_backbone_has_its_own_loss(khan_runs)
     assert task.targets.sum(0).tolist() == [18, 18, 18]
     assert {sample.view for sample in task.val.samples} == {0}
 
-    crops, targets = task.batch(np.arange(8), np.random.default_rng(0), 1.0)
+    crops, *targets = task.batch(np.arange(8), np.random.default_rng(0), 1.0)
     first, second = (next(part.parameters()) for part in task.model.eval()[0].parts)
-    (before,) = torch.autograd.grad(task.loss(task.model(crops), targets), first)
+    (before,) = torch.autograd.grad(task.loss(task.model(crops), *targets), first)
     second.data += 1
-    (after,) = torch.autograd.grad(task.loss(task.model(crops), targets), first)
+    (after,) = torch.autograd.grad(task.loss(task.model(crops), *targets), first)
     assert before.any() and torch.equal(before, after)
 
 

@@ -69,6 +69,18 @@ def run_options(epochs: int, batch_size: int, rate: float) -> Callable[[Any], An
         click.option(
             "--pretrained/--no-pretrained", default=True, help="Start from timm's ImageNet weights."
         ),
+        click.option(
+            "--freeze",
+            metavar="SHARE",
+            type=click.FloatRange(0, 1),
+            default=0.0,
+            help="Keep this share of a pretrained network's layers, from its input on.",
+        ),
+        click.option(
+            "--outliner",
+            metavar="BUNDLE",
+            help="Draw the masks that DATA lacks with this bundle, or with 'shipped'.",
+        ),
         click.option("--frame-size", type=POSITIVE, help="Side that images are squashed to."),
         click.option("--lcchiv/--no-lcchiv", default=None, help="Enhance the contrast first."),
     )
@@ -125,6 +137,7 @@ def parse_widths(text: str) -> tuple[int, ...]:
 @click.option("--encoder", help="A timm network to use as the encoder.")
 @click.option("--first-stride", type=POSITIVE, help="The encoder's stride at the finest level.")
 @click.option("--subpixels", type=POSITIVE, help="Logits along each axis of a finest pixel.")
+@click.option("--smooth/--no-smooth", default=None, help="Average each logit with its neighbours.")
 @click.option("--scfc/--no-scfc", default=None, help="SCFCConv, or a plain convolution.")
 @click.option("--fsf/--no-fsf", default=None, help="FSFConv, or plain skip connections.")
 @click.option("--farm/--no-farm", default=None, help="FARM at the deepest level.")
@@ -164,6 +177,19 @@ def segmenter(**options: Any) -> None:
     default=0.0,
     help="Weight of a loss that keeps the features of a re-saved JPEG alike. It doubles the time.",
 )
+@click.option(
+    "--teacher",
+    multiple=True,
+    type=EXISTING,
+    help="A classifier's run, to learn its logits and features too; repeatable.",
+)
+@click.option(
+    "--same-views",
+    metavar="SHARE",
+    type=click.FloatRange(0, 1),
+    default=1.0,
+    help="The teacher sees the augmented crops in this last share of the epochs. Less is quicker.",
+)
 def classifier(**options: Any) -> None:
     """Fine-tune a backbone on the labelled images in DATA. `export` then fits its KELM.
 
@@ -171,4 +197,6 @@ def classifier(**options: Any) -> None:
     Example:
       trt-skin train classifier ham10000/manifest.csv -o runs/classifier
     """
+    if options["teacher"] and options["consistency"]:
+        raise click.UsageError("Give --teacher or --consistency, not both.")
     start(CLASSIFIER_PRESETS, options)

@@ -20,6 +20,7 @@ class SegmenterConfig:
     encoder: str | None = None  # a timm network in place of the paper's encoder
     first_stride: int = 1  # how much coarser than the input the finest level is
     subpixels: int = 1  # each pixel of the finest level gives this many logits along each axis
+    smooth: bool = False  # average each logit with its neighbours, or unsure outlines are jagged
     scfc: bool = True
     fsf: bool = True
     farm: bool = True
@@ -92,11 +93,12 @@ def segmenter_config(fields: dict[str, Any]) -> SegmenterConfig | SaliencyConfig
 SEGMENTER_PRESETS: dict[str, SegmenterConfig | SaliencyConfig] = {
     "shipped": SegmenterConfig(
         frame_size=224,
-        size=224,
-        widths=(32, 64, 64),
+        size=112,
+        widths=(16, 32, 64),
         encoder="mobilenetv4_conv_small.e2400_r224_in1k",
-        first_stride=8,
+        first_stride=4,
         subpixels=2,
+        smooth=True,
     ),
     "paper": SegmenterConfig(),
     "khan": SaliencyConfig(),
@@ -109,7 +111,7 @@ class ClassifierConfig:
 
     backbone: str = "mobilenetv3_large_100.ra_in1k"  # a timm network, or several with commas
     frame_size: int = 224
-    crop_size: int = 192
+    crop_size: int = 160
     lcchiv: bool = False
     masked: bool = False  # whether the skin around the lesion is blacked out
     flips: bool = False  # balance the classes by flipped copies, with no other augmentation

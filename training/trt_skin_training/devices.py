@@ -26,7 +26,12 @@ def mixed_precision(device: torch.device) -> torch.dtype | None:
     if device.type == "cuda":
         native = torch.cuda.is_bf16_supported(including_emulation=False)
         return torch.bfloat16 if native else torch.float16
-    return torch.bfloat16 if torch.cpu._is_avx512_bf16_supported() else None
+    return torch.bfloat16 if torch.cpu.get_capabilities().get("avx512_bf16") else None
+
+
+def autocast(device: torch.device) -> torch.autocast:
+    dtype = mixed_precision(device)
+    return torch.autocast(device.type, dtype, enabled=dtype is not None)
 
 
 def keep_freed_memory() -> None:

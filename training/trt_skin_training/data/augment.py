@@ -17,7 +17,7 @@ def random_view(rng: Generator, box: NDArray, zoom: float, frame: int, size: int
     angle = rng.uniform(0, 2 * np.pi) if rng.random() < 0.5 else rng.integers(4) * np.pi / 2
     turn = np.array([[np.cos(angle), -np.sin(angle)], [np.sin(angle), np.cos(angle)]])
     mirror = np.diag([rng.choice([-1, 1]), 1])
-    sides = (box[2:] - box[:2]) * frame * np.exp(rng.uniform(-0.1, 0.1, 2)) / zoom
+    sides = (box[2:] - box[:2]) * frame * np.exp(rng.uniform(-0.15, 0.15, 2)) / zoom
     centre = (box[:2] + box[2:]) / 2 * frame - 0.5 + rng.uniform(-0.07, 0.07, 2) * sides
     linear = np.diag(sides / size) @ turn @ mirror
     return np.column_stack([linear, centre - linear @ np.full(2, (size - 1) / 2)])
@@ -84,7 +84,14 @@ def degrade(rng: Generator, image: NDArray) -> NDArray:
     return resaved(rng, image) if rng.random() < 0.2 else image
 
 
-def resaved(rng: Generator, image: NDArray) -> NDArray:
-    quality = [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(70, 98))]
+def coarsened(rng: Generator, image: NDArray) -> NDArray:
+    """Lose detail as a small copy or a heavily compressed video does."""
+    side = round(len(image) * rng.uniform(0.55, 1.0))
+    small = resaved(rng, cv2.resize(image, (side, side)), least_quality=20)
+    return cv2.resize(small, image.shape[1::-1])
+
+
+def resaved(rng: Generator, image: NDArray, least_quality: int = 70) -> NDArray:
+    quality = [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(least_quality, 98))]
     saved = cv2.imencode(".jpg", cv2.cvtColor(image, cv2.COLOR_RGB2BGR), quality)[1]
     return np.asarray(cv2.imdecode(saved, cv2.IMREAD_COLOR_RGB))

@@ -10,11 +10,11 @@ from torch import Tensor
 from torch.nn import functional as F
 
 from trt_skin.bundle import Thresholds
+from trt_skin_training.data.mixes import balanced, draw_epoch
 from trt_skin_training.head.features import Features
 from trt_skin_training.head.kelm import Kelm
 from trt_skin_training.head.selection import Selection
 from trt_skin_training.networks.head import Head, direction, rbf
-from trt_skin_training.train.loop import balanced, draw_epoch
 
 GAMMAS, CS = (0.06, 0.25, 1.0), (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 AXES = 256

@@ -94,4 +94,7 @@ class AFCFNet(nn.Module):
             decoded.append(x)
         if self.aggregation is not None:
             x = self.aggregation(x, decoded[:-1])
-        return F.pixel_shuffle(self.out(x), self.config.subpixels).squeeze(1)
+        logits = F.pixel_shuffle(self.out(x), self.config.subpixels)
+        if self.config.smooth:
+            logits = F.avg_pool2d(logits, 3, 1, 1, count_include_pad=False)
+        return logits.squeeze(1)

@@ -1,9 +1,11 @@
 """The classifier's feature extractors."""
 
 from dataclasses import replace
+from typing import NamedTuple, cast
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional as F
 
 from trt_skin_training.configs import ClassifierConfig
 from trt_skin_training.networks import pretrained
@@ -57,3 +59,22 @@ class SeveralNetworks(Backbone):
 
 def make_backbone(config: ClassifierConfig, download: bool = False) -> Backbone:
     return (OneNetwork if len(config.backbones) == 1 else SeveralNetworks)(config, download)
+
+
+class Guess(NamedTuple):
+    logits: Tensor  # [timm networks, B, classes]
+    features: Tensor  # [B, F]
+
+
+class Classifier(nn.Sequential):
+    """A backbone under the linear layer that it is trained with, and that the KELM replaces."""
+
+    def __init__(self, backbone: Backbone, classes: int) -> None:
+        super().__init__(backbone, nn.Dropout(0.2), nn.Linear(sum(backbone.sizes), classes))
+
+    def forward(self, crops: Tensor) -> Guess:
+        backbone, dropout, linear = cast(tuple[Backbone, nn.Dropout, nn.Linear], list(self)[:3])
+        features = backbone(crops)
+        parts = (torch.split(x, backbone.sizes, 1) for x in (dropout(features), linear.weight))
+        logits = [F.linear(x, weight, linear.bias) for x, weight in zip(*parts, strict=True)]
+        return Guess(torch.stack(logits), features)

@@ -3,6 +3,7 @@
 import logging
 from typing import Any
 
+import numpy as np
 import timm
 import torch
 from torch import Tensor, nn
@@ -38,6 +39,8 @@ def create(name: str, pretrained: bool, size: int, **options: Any) -> tuple[Norm
     try:
         if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
             options["img_size"] = size
+            if name.startswith("vit_"):  # so that early epochs can show it smaller crops
+                options["dynamic_img_size"] = True
         network: Any = timm.create_model(name, pretrained=pretrained, **options)
     except (OSError, RuntimeError, AssertionError) as error:
         raise TrtSkinError(
@@ -57,20 +60,24 @@ class Fp32Conv(nn.Conv2d):
             return super().forward(x.float()).to(x.dtype)
 
 
-def lighten_fine_tuning(model: nn.Module) -> None:
+def lighten_fine_tuning(model: nn.Module, frozen: float = 0) -> None:
     """Spare the timm networks in `model` the gradients that cost the most and teach the least.
 
     The layers above a quarter of the input's resolution keep their weights. So do the depthwise
     filters that are strided or wider than 3, for which oneDNN has no fast weight gradient; the
-    strided ones lack a fast input gradient in bf16 too.
+    strided ones lack a fast input gradient in bf16 too. The share `frozen` of each network's
+    tensors, from its input on, is kept as well.
     """
     for network in (module for module in model.modules() if hasattr(module, "pretrained_cfg")):
-        halvings = 0
+        tensors = list(network.parameters())
+        for parameter in tensors[: round(frozen * len(tensors))]:
+            parameter.requires_grad_(False)
+        reduction = 1
         for layer in network.modules():
-            strided = isinstance(layer, _SLIDING) and layer.stride not in (1, (1, 1))
-            halvings += strided
+            stride = int(np.max(layer.stride)) if isinstance(layer, _SLIDING) else 1
+            strided, reduction = stride > 1, reduction * stride
             depthwise = isinstance(layer, nn.Conv2d) and layer.groups == layer.in_channels > 1
-            if halvings < 2 or (depthwise and (strided or layer.weight.shape[-1] > 3)):  # type: ignore[index]
+            if reduction < 4 or (depthwise and (strided or layer.weight.shape[-1] > 3)):  # type: ignore[index]
                 for parameter in layer.parameters(recurse=False):
                     parameter.requires_grad_(False)
             if depthwise and strided and type(layer) is nn.Conv2d:

@@ -2,14 +2,13 @@
 
 import copy
 from collections.abc import Sequence
-from typing import cast
 
 import cv2
 import numpy as np
 import torch
 from numpy.random import Generator
 from numpy.typing import NDArray
-from torch import Tensor, nn
+from torch import Tensor
 from torch.nn import functional as F
 
 from trt_skin.errors import TrtSkinError
@@ -17,10 +16,11 @@ from trt_skin_training.data import augment
 from trt_skin_training.data.dataset import Dataset
 from trt_skin_training.data.frames import Frames
 from trt_skin_training.devices import as_batch
-from trt_skin_training.networks.backbone import Backbone
+from trt_skin_training.networks.backbone import Backbone, Classifier, Guess
 from trt_skin_training.networks.crop import Box, Crop, Sampling
 from trt_skin_training.train.labelled import LabelTask
 from trt_skin_training.train.loop import growing_size
+from trt_skin_training.train.teachers import Outliner
 
 MIXUP = 0.25
 
@@ -37,20 +37,6 @@ def black_out_skin(frames: Frames) -> None:
             image[:] = cv2.multiply(image, cv2.merge([mask] * 3), scale=1 / 255)
 
 
-class Classifier(nn.Sequential):
-    """Crops → the mean logits, each timm network's own logits, and the features, side by side."""
-
-    def __init__(self, backbone: Backbone, classes: int) -> None:
-        super().__init__(backbone, nn.Dropout(0.2), nn.Linear(sum(backbone.sizes), classes))
-
-    def forward(self, crops: Tensor) -> Tensor:
-        backbone, dropout, linear = cast(tuple[Backbone, nn.Dropout, nn.Linear], self)
-        features = backbone(crops)
-        parts = (torch.split(x, backbone.sizes, 1) for x in (dropout(features), linear.weight))
-        logits = [F.linear(x, weight, linear.bias) for x, weight in zip(*parts, strict=True)]
-        return torch.cat([torch.stack(logits).mean(0), *logits, features], dim=1)
-
-
 class ClassifierTask(LabelTask):
     """Each of several timm networks has its own loss, so learns as it would alone.
 
@@ -58,7 +44,13 @@ class ClassifierTask(LabelTask):
     many times the gap between their features.
     """
 
-    def __init__(self, backbone: Backbone, datasets: list[Dataset], consistency: float = 0) -> None:
+    def __init__(
+        self,
+        backbone: Backbone,
+        datasets: list[Dataset],
+        consistency: float = 0,
+        outliner: Outliner | None = None,
+    ) -> None:
         self.config, self.consistency = backbone.config, consistency
         if consistency and self.config.flips:
             raise TrtSkinError("--flips allows no other augmentation: drop it or --consistency")
@@ -71,6 +63,8 @@ class ClassifierTask(LabelTask):
         self.growing = all(backbone.takes(growing_size(size, done)) for done in (0, 0.5))
         super().__init__(self.config, datasets, self.config.flips)
         self.recipe["consistency"] = consistency
+        for frames in (self.train, self.val) if outliner else ():
+            outliner.fill(frames)
         self.boxes = {frames: true_boxes(frames) for frames in (self.train, self.val)}
         if self.config.masked:
             black_out_skin(self.train)
@@ -94,27 +88,34 @@ class ClassifierTask(LabelTask):
                 self._augmented(x, i, size, twin) for x, i in zip(copies, indices, strict=True)
             ]
         crops += [self._augmented(self.train.images[i], i, size, rng) for i in indices]
-        # Mixup: blending each crop and its target with a neighbour's delays memorising.
+        rows = np.resize(indices, len(crops))
+        # Mixup: blending each crop and its targets with a neighbour's delays memorising.
         share = float(rng.beta(MIXUP, MIXUP))
-        targets = self.targets[np.resize(indices, len(crops))]
-        return [x.lerp(x.roll(1, 0), share) for x in (as_batch(crops), targets)]
+        return [x.lerp(x.roll(1, 0), share) for x in (as_batch(crops), *self._targets(rows))]
+
+    def _targets(self, rows: NDArray[np.int64]) -> list[Tensor]:
+        return [self.targets[rows], self.offsets[rows]]
 
     def _augmented(self, image: NDArray, index: int, size: int, rng: Generator) -> NDArray:
-        image = augment.degrade(rng, image)
+        image = (augment.coarsened if rng.random() < 0.12 else augment.degrade)(rng, image)
         if rng.random() < 0.1:
             image = augment.vignette(rng, image)
-        zoom = np.exp(rng.uniform(-0.15, 0.3))
+        zoom = np.exp(rng.uniform(-0.2, 0.35))
         view = augment.random_view(
             rng, self.boxes[self.train][index].numpy(), zoom, len(image), size
         )
-        crop = augment.recolour(rng, augment.warp(image, view, size), rng.uniform(0.1, 0.9))
-        return augment.erase(rng, crop) if rng.random() < 0.3 else crop
+        crop = augment.recolour(rng, augment.warp(image, view, size), rng.uniform(0.2, 1.3))
+        return augment.erase(rng, crop) if rng.random() < 0.15 else crop
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
-        ends = [len(self.classes) * (1 + n) for n in range(1 + len(self.config.backbones))]
-        _, *logits, features = outputs.tensor_split(ends, dim=1)
-        loss = torch.stack([F.cross_entropy(each, targets) for each in logits]).sum()
+    def logits(self, outputs: Guess) -> Tensor:
+        return outputs.logits.float().mean(0)
+
+    def loss(self, outputs: Guess, *targets: Tensor) -> Tensor:
+        labels, offsets = targets
+        losses = [F.cross_entropy(each + offsets, labels) for each in outputs.logits.float()]
+        loss = torch.stack(losses).sum()
         if self.consistency:
+            features = outputs.features.float()
             copies, originals = features.chunk(2)
             gap = F.mse_loss(copies, originals) / features.var(0).mean()
             loss = loss + self.consistency * gap

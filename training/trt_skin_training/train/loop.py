@@ -21,7 +21,8 @@ from trt_skin.errors import TrtSkinError
 from trt_skin.files import write_atomically
 from trt_skin_training.checkpoint import BEST, LAST, Checkpoint, prefixed, under
 from trt_skin_training.configs import Schedule
-from trt_skin_training.devices import mixed_precision
+from trt_skin_training.data.mixes import draw_epoch
+from trt_skin_training.devices import autocast, mixed_precision
 
 log = logging.getLogger("trt_skin.train")
 AVERAGE_EVERY = 8  # steps between updates of the averaged weights
@@ -40,7 +41,7 @@ class Task(ABC):
         """Augmented inputs and targets, for the epoch that ends the share `done` of them."""
 
     @abstractmethod
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor: ...
+    def loss(self, outputs: Any, *targets: Tensor) -> Tensor: ...
 
     @abstractmethod
     def validate(self, model: nn.Module, device: torch.device) -> dict[str, float]:
@@ -49,19 +50,6 @@ class Task(ABC):
     def rate(self, done: float) -> float:
         """The learning rate's factor: a short warm-up, then half a cosine."""
         return min(done / 0.05 + 0.02, (1 + math.cos(math.pi * done)) / 2)
-
-
-def balanced(keys: list[Any], power: float) -> NDArray[np.float64]:
-    """Sampling weights: 0 draws every sample equally often, and 1 every key."""
-    _, inverse, counts = np.unique(keys, return_inverse=True, return_counts=True)
-    weights = counts[inverse] ** -power
-    return weights / weights.sum()
-
-
-def draw_epoch(weights: NDArray[np.float64], count: int, rng: Generator) -> NDArray[np.int64]:
-    """`count` shuffled indices, each within one of its expected number of times."""
-    points = (np.arange(count) + rng.random()) / count
-    return rng.permutation(np.searchsorted(weights.cumsum()[:-1], points))
 
 
 def growing_size(size: int, done: float, step: int = 1) -> int:
@@ -84,8 +72,8 @@ class Trainer:
             ],
             fused=True,
         )
-        self.dtype = mixed_precision(device)
-        self.scaler = torch.amp.GradScaler(device.type, enabled=self.dtype == torch.float16)
+        in_fp16 = mixed_precision(device) == torch.float16
+        self.scaler = torch.amp.GradScaler(device.type, enabled=in_fp16)
         self.steps = math.ceil(len(task.weights) / schedule.batch_size)
         self.history: list[dict[str, float]] = []
 
@@ -141,13 +129,13 @@ class Trainer:
             raise TrtSkinError("the loss is no longer finite: lower --learning-rate")
         return total.item() / self.steps
 
-    def _step(self, step: int, inputs: Tensor, targets: Tensor) -> Tensor:
+    def _step(self, step: int, inputs: Tensor, *targets: Tensor) -> Tensor:
         steps = self.steps * self.schedule.epochs
         for group in self.optimizer.param_groups:
             group["lr"] = self.schedule.learning_rate * self.task.rate(step / steps)
-        with torch.autocast(self.device.type, self.dtype, enabled=self.dtype is not None):
+        with autocast(self.device):
             outputs = self.model(inputs)
-        loss = self.task.loss(outputs.float(), targets)
+        loss = self.task.loss(outputs, *targets)
         self.optimizer.zero_grad()
         self.scaler.scale(loss).backward()
         self.scaler.step(self.optimizer)

@@ -17,9 +17,11 @@ from trt_skin_training.networks.pipeline import load_pipeline, make_segmenter
 from trt_skin_training.networks.pretrained import lighten_fine_tuning
 from trt_skin_training.networks.saliency import SaliencyNet
 from trt_skin_training.train.classifier import ClassifierTask
+from trt_skin_training.train.distillation import DistillationTask
 from trt_skin_training.train.loop import Task, Trainer
 from trt_skin_training.train.saliency import SaliencyTask
 from trt_skin_training.train.segmenter import PaperSegmenterTask, SegmenterTask
+from trt_skin_training.train.teachers import Outliner, Teachers
 
 
 def train(
@@ -34,6 +36,10 @@ def train(
     pretrained: bool = True,
     consistency: float = 0,
     paper_recipe: bool = False,
+    outliner: str | None = None,
+    freeze: float = 0,
+    teacher: Sequence[Path] = (),
+    same_views: float = 1,
     **settings: Any,
 ) -> None:
     """Train the network that `config` describes, on the `Schedule` in `settings`."""
@@ -46,22 +52,32 @@ def train(
     keep_freed_memory()
     torch.manual_seed(schedule.seed)
 
-    bundle = Bundle.open(None if init == "shipped" else init) if init else None
+    bundle = Bundle.open(init) if init else None
     start = load_pipeline(bundle).requires_grad_() if bundle else None
     download = pretrained and not started
+    outlining = Bundle.open(outliner) if outliner else None
+    outlines = Outliner(outlining, where) if outlining else None
     task: Task
     if isinstance(config, ClassifierConfig):
         backbone = start.backbone if start else make_backbone(config, download)
-        task = ClassifierTask(backbone, datasets, consistency)
+        if teacher:
+            teachers = Teachers(teacher, where)
+            task = DistillationTask(backbone, datasets, teachers, same_views, outlines)
+        else:
+            task = ClassifierTask(backbone, datasets, consistency, outlines)
     else:
         network = start.segmenter if start else make_segmenter(config, download)
         if isinstance(network, SaliencyNet):
             task = SaliencyTask(network, datasets)
         else:
-            task = (PaperSegmenterTask if paper_recipe else SegmenterTask)(network, datasets)
+            task = (PaperSegmenterTask if paper_recipe else SegmenterTask)(
+                network, datasets, outlines
+            )
     if bundle or pretrained:
-        lighten_fine_tuning(task.model)
+        lighten_fine_tuning(task.model, freeze)
     task.recipe["start"] = bundle.metadata.training if bundle else {"pretrained": pretrained}
+    given = {"freeze": freeze, "outliner": outlining and outlining.digest}
+    task.recipe |= {name: value for name, value in given.items() if value}
 
     trainer = Trainer(task, schedule, output, where)
     if started:

@@ -12,10 +12,12 @@ from torch.nn import functional as F
 from trt_skin_training.data import augment
 from trt_skin_training.data.dataset import Dataset, select
 from trt_skin_training.data.frames import Frames
+from trt_skin_training.data.mixes import balanced
 from trt_skin_training.devices import as_batch
 from trt_skin_training.evaluation.overlap import iou
 from trt_skin_training.networks.afcf import AFCFNet
-from trt_skin_training.train.loop import Task, balanced, growing_size
+from trt_skin_training.train.loop import Task, growing_size
+from trt_skin_training.train.teachers import Outliner
 
 
 def enlarge_logits(logits: Tensor, size: int) -> Tensor:
@@ -30,16 +32,23 @@ def bce_dice(logits: Tensor, targets: Tensor) -> Tensor:
 
 
 class SegmenterTask(Task):
-    """Every data set fills an equal share of each epoch, and counts equally in the score."""
+    """Every data set fills an equal share of each epoch, and counts equally in the score.
 
-    def __init__(self, model: AFCFNet, datasets: list[Dataset]) -> None:
+    The images whose masks an `outliner` draws make one more share, and are never scored.
+    """
+
+    def __init__(
+        self, model: AFCFNet, datasets: list[Dataset], outliner: Outliner | None = None
+    ) -> None:
         self.model, self.size = model, model.config.frame_size
         self.step = model.config.strides[-1] * self.size // model.config.size
         self.train, self.val = (
-            Frames(select(datasets, split, "mask"), self.size, model.config.lcchiv)
-            for split in ("train", "val")
+            Frames(select(datasets, split, needed), self.size, model.config.lcchiv)
+            for split, needed in (("train", "image" if outliner else "mask"), ("val", "mask"))
         )
-        self.weights = balanced([sample.dataset for sample in self.train.samples], 1.0)
+        if outliner:
+            outliner.fill(self.train)
+        self.weights = balanced([s.dataset if s.mask else "" for s in self.train.samples], 1.0)
         self.recipe = {
             "kind": "segmenter",
             "config": asdict(model.config),
@@ -82,8 +91,10 @@ class SegmenterTask(Task):
 class PaperSegmenterTask(SegmenterTask):
     """AFCF-Net's own recipe: rotation and noise, at a rate that halves after each quarter."""
 
-    def __init__(self, model: AFCFNet, datasets: list[Dataset]) -> None:
-        super().__init__(model, datasets)
+    def __init__(
+        self, model: AFCFNet, datasets: list[Dataset], outliner: Outliner | None = None
+    ) -> None:
+        super().__init__(model, datasets, outliner)
         self.recipe["paper_recipe"] = True
 
     def batch(self, indices: NDArray[np.int64], rng: Generator, done: float) -> list[Tensor]:
