@@ -155,12 +155,6 @@ class Bundle:
         """Its one or two ONNX graphs, in the order that they run."""
         return [BundleGraph(self, name) for name in self.metadata.graphs]
 
-    parts = graphs  # OLD
-
-    @property  # OLD
-    def graph_path(self) -> Path:  # OLD
-        return self.graphs()[0].path  # OLD
-
     @cached_property
     def weights_path(self) -> Path:
         return self.verified(WEIGHTS)
@@ -202,7 +196,3 @@ class BundleGraph:
     def digest(self) -> str:
         """The bundle's digest, told apart for each of two graphs."""
         return self.bundle.digest if self.name == WHOLE else self.bundle.digest_with(self.name)
-
-    graph = property(lambda self: self.name)  # OLD
-    graph_path = property(lambda self: self.path)  # OLD
-    weights_path = property(lambda self: self.bundle.weights_path)  # OLD

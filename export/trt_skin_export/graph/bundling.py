@@ -68,7 +68,7 @@ def export(segmenter: Path, classifier: Path, request: Request) -> Bundle:
 
 def refit(base: Bundle, request: Request) -> Bundle:
     maker, old = BundleWriter(request), base.metadata
-    *graphs, last = (onnx.load(part.graph_path) for part in base.parts())
+    *graphs, last = (onnx.load(graph.path) for graph in base.graphs())
     training = old.training | maker.provenance([old.training])
     # The networks have not seen these images, so each can stand in for a new one.
     folded = len(maker.val) < ENOUGH_VAL

@@ -41,7 +41,7 @@ def test_generated_data_goes_through_train_export_build_and_infer(tiny_data, tin
 
 
 def test_the_attention_is_one_node_with_what_the_parser_needs_to_choose_the_plugin(bundle):
-    model = onnx.load(bundle.graph_path)
+    model = onnx.load(bundle.graphs()[0].path)
     (node,) = (node for node in model.graph.node if node.domain)
     attributes = {a.name: onnx.helper.get_attribute_value(a) for a in node.attribute}
     assert (node.domain, node.op_type, len(node.input)) == ("trt_skin", "FarmAttention", 4)
@@ -50,7 +50,7 @@ def test_the_attention_is_one_node_with_what_the_parser_needs_to_choose_the_plug
 
 
 def test_the_graph_has_a_dynamic_batch_and_no_batch_norm(bundle):
-    graph = onnx.load(bundle.graph_path).graph
+    graph = onnx.load(bundle.graphs()[0].path).graph
     assert all(v.type.tensor_type.shape.dim[0].dim_param for v in (*graph.input, *graph.output))
     assert "BatchNormalization" not in {node.op_type for node in graph.node}
     parts = {node.name.partition("/")[0] for node in graph.node}
@@ -59,7 +59,7 @@ def test_the_graph_has_a_dynamic_batch_and_no_batch_norm(bundle):
 
 def test_the_shipped_weights_are_stored_in_fp16():
     bundle = Bundle.open()
-    initializers = onnx.load(bundle.graph_path).graph.initializer
+    initializers = onnx.load(bundle.graphs()[0].path).graph.initializer
     for weights in (
         load_file(bundle.weights_path).values(),
         map(onnx.numpy_helper.to_array, initializers),

@@ -49,7 +49,7 @@ def test_the_skin_is_blacked_out_before_the_backbones(khan_bundle):
     frame[24:40, 24:40] = (90, 60, 40, 255)
     outside, inside = frame.copy(), frame.copy()
     outside[14:20, 14:50, :3] = inside[28:36, 28:36, :3] = 0
-    classify = OnnxRuntimeBackend(khan_bundle.parts()[1], BackendOptions())
+    classify = OnnxRuntimeBackend(khan_bundle.graphs()[1], BackendOptions())
     plain, *changed = classify.run([frame, outside, inside]).features
     gaps = [np.abs(each - plain).max() for each in changed]
     assert gaps[0] < 0.02 * gaps[1]
@@ -80,7 +80,7 @@ def test_lcchiv_alone_keeps_one_graph_and_both_networks_must_agree_on_it(
     bundle, frame = Bundle.open(tmp_path / "b"), DRAWN[0][0][:64, :64]
     assert (bundle.metadata.host_steps, bundle.metadata.graphs) == (["lcchiv"], ["model"])
     with closing(open_backend(bundle, "onnxruntime", ["cpu"])) as backend:
-        bare = OnnxRuntimeBackend(bundle, BackendOptions()).run([enhance(frame)])
+        bare = OnnxRuntimeBackend(*bundle.graphs(), BackendOptions()).run([enhance(frame)])
         assert np.array_equal(backend.run([frame]).features, bare.features)
 
 

@@ -7,7 +7,7 @@ import torch
 from safetensors.torch import load_file
 from torch import Tensor, nn
 
-from trt_skin.bundle import SEGMENT, Bundle
+from trt_skin.bundle import SEGMENT, Bundle, BundleGraph
 from trt_skin_training.checkpoint import under
 from trt_skin_training.configs import (
     ClassifierConfig,
@@ -112,7 +112,7 @@ def load_pipeline(bundle: Bundle) -> Pipeline:
     return pipeline.eval().requires_grad_(False)
 
 
-def load_graph(bundle: Bundle) -> Graph:
-    """The module that computes what the graph of one of `Bundle.parts` does."""
-    pipeline = load_pipeline(bundle)
-    return Segment(pipeline.segmenter) if bundle.graph == SEGMENT else pipeline
+def load_graph(graph: BundleGraph) -> Graph:
+    """The module that computes what one of a bundle's graphs does."""
+    pipeline = load_pipeline(graph.bundle)
+    return Segment(pipeline.segmenter) if graph.name == SEGMENT else pipeline
