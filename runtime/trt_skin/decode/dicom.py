@@ -1,75 +1,271 @@
 """DICOM images. Only the tags that describe pixels are looked at, never the patient's."""
 
+import io
 import math
+import struct
 import threading
+import zlib
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import IO, Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trt_skin.decode.arrays import from_array
-from trt_skin.decode.picture import Picture, Spacing, check_size
+from trt_skin.decode import budget, jpeg, metadata, photos
+from trt_skin.decode.arrays import eight_bits, white_level
+from trt_skin.decode.formats import format_of
+from trt_skin.decode.picture import FULL_SIZE, Fit, Raster, Spacing, check_size
 from trt_skin.errors import ImageError, needs_extra
 
 with needs_extra("dicom"):
     import pydicom
-    from pydicom import pixels, uid
+    from pydicom import encaps, filereader, pixels, uid
+
+MOST_FRAMES = 100_000
+_MOST_FRAGMENTS = 1_000_000
+_LARGEST_INFLATED = 256_000_000
+_PIXEL_DATA, _ITEM, _END_OF_ITEMS = (0x7FE0, 0x0010), (0xFFFE, 0xE000), (0xFFFE, 0xE0DD)
+_UNDEFINED_LENGTH = 0xFFFFFFFF
+_FLOAT_PIXEL_DATA = ((0x7FE0, 0x0008), (0x7FE0, 0x0009))
+_COLOURS = (
+    *("RGB", "MONOCHROME1", "MONOCHROME2", "PALETTE COLOR"),
+    *("YBR_FULL", "YBR_FULL_422", "YBR_ICT", "YBR_RCT"),
+)
+
+_Span = tuple[int, int]  # an offset in the file, and a length
 
 
 class DicomImage:
-    """A parsed file, whose frames are decoded one at a time."""
+    """A file's tags, and where its frames lie. Each frame is read only when it is decoded."""
 
-    def __init__(self, file: IO[bytes]) -> None:
-        self.dataset = dataset = pydicom.dcmread(file, force=True)
-        dataset.buffer = None  # or it keeps the file's bytes beside its own copy
+    def __init__(self, open_file: Callable[[], AbstractContextManager[IO[bytes]]]) -> None:
+        self._open = open_file
         self.lock = threading.Lock()  # a dataset parses its elements in place, at first use
-        if "PixelData" not in dataset:
-            raise ImageError(
-                "the DICOM file has no pixels: it is truncated, or a report and not an image"
-            )
-        check_size(dataset.Columns, dataset.Rows)
-        self.frames = int(dataset.get("NumberOfFrames") or 1)
-        if "TransferSyntaxUID" not in dataset.file_meta:
-            dataset.file_meta.TransferSyntaxUID = uid.ImplicitVRLittleEndian
-        syntax = dataset.file_meta.TransferSyntaxUID
-        try:
-            decodable = pixels.get_decoder(syntax).is_available
-        except NotImplementedError:
-            decodable = False
-        if not decodable:
-            raise ImageError(
-                f"no installed decoder reads DICOM in {syntax.name}: "
-                "export it uncompressed or as baseline JPEG, or install python-gdcm"
-            )
+        with open_file() as file:
+            file = self._read_tags(file)
+            length = self._pixels_length(file)
+            dataset = self.dataset
+            self._size = width, height = int(dataset.Columns), int(dataset.Rows)
+            check_size(width, height)
+            self._colours = str(dataset.PhotometricInterpretation).upper()
+            self._bits, self._samples = int(dataset.BitsStored), int(dataset.SamplesPerPixel)
+            self._encapsulated = length == _UNDEFINED_LENGTH
+            known = self._encapsulated or self._colours in _COLOURS
+            if dataset.BitsAllocated not in (8, 16, 32) or not known:
+                raise ImageError(
+                    "the DICOM file's kind of pixels is not supported: export it as 8-bit RGB"
+                )
+            if not 0 < self._bits <= dataset.BitsAllocated or self._samples not in (1, 3):
+                raise _disagreement("Bits Stored and Samples per Pixel")
+            self.frames = int(dataset.get("NumberOfFrames") or 1)
+            if not 0 < self.frames <= MOST_FRAMES:
+                raise ImageError(
+                    f"the DICOM file declares {self.frames:,} frames, and 1 to {MOST_FRAMES:,} "
+                    "are read: export it again"
+                )
+            self._spans = self._fragments(file) if self._encapsulated else self._runs(file, length)
 
-    def only_picture(self) -> Picture:
+    def only_raster(self, fit: Fit) -> Raster:
         if self.frames > 1:
             raise ImageError(
                 f"the DICOM file has {self.frames} frames: name it *.dcm, "
                 "and give its path to stream() or `trt-skin infer`"
             )
-        return self.picture(0)
+        return self.raster(0, fit)
 
-    def picture(self, frame: int) -> Picture:
+    def raster(self, frame: int, fit: Fit) -> Raster:
+        spans = self._spans[frame]
         with self.lock:
-            values = self._eight_bits(pixels.pixel_array(self.dataset, index=frame))
-            profile, spacing = self.dataset.get("ICCProfile"), self._spacing(frame)
-        rgb = from_array(values).pixels
-        if profile:
-            from trt_skin.decode.profiles import pixels_to_srgb
+            declared, spacing = self._declared_colours(), self._spacing(frame)
+        with self._open() as file:
+            kind = self._kind(_read(file, [(spans[0][0], min(spans[0][1], 16))]))
+            memory = math.prod(self._size) * (6 if kind == "JPEG" else 32 if kind else 12)
+            with budget.reserve(memory + 2 * sum(length for _, length in spans)):
+                raster = self._decode(_read(file, spans), kind, fit).lightened(fit)
+        # Converters put sRGB in the tags by default, so what the frame itself says comes first.
+        to_srgb = raster.to_srgb or metadata.conversion_of(declared, None)
+        return Raster(raster.pixels, *self._size, to_srgb, spacing=spacing)
 
-            rgb = pixels_to_srgb(rgb, profile)
-        return Picture(rgb, rgb.shape[1], rgb.shape[0], spacing)
+    def _read_tags(self, file: IO[bytes]) -> IO[bytes]:
+        """Returns the file that holds the pixels, placed at them."""
+        head = file.read(132)
+        if head.startswith(b"DICM") and not head.endswith(b"DICM"):  # the mark with no preamble
+            file = self._keep(head[4:] + file.read())
+        file.seek(0)
+        _check_inflated_size(file)
+        file.seek(0)
+        self.dataset = dataset = pydicom.dcmread(file, force=True, stop_before_pixels=True)
+        unstated = uid.ImplicitVRLittleEndian
+        self._syntax = uid.UID(dataset.file_meta.get("TransferSyntaxUID") or unstated)
+        self._order = ">" if dataset.original_encoding[1] is False else "<"
+        if self._syntax == uid.DeflatedExplicitVRLittleEndian:
+            inflated: Any = dataset.buffer
+            offset, file = inflated.tell(), self._keep(inflated.getvalue())
+            file.seek(offset)
+        dataset.buffer = None
+        return file
 
-    def _eight_bits(self, values: NDArray[Any]) -> NDArray[Any]:
-        colours, bits = self.dataset.PhotometricInterpretation, self.dataset.BitsStored
-        if colours == "PALETTE COLOR":
-            return pixels.apply_color_lut(values, self.dataset)
-        if values.dtype != np.uint8 or bits != 8:
-            lowest = -(2 ** (bits - 1)) if values.dtype.kind == "i" else 0
-            scaled = (values.astype(np.float32) - lowest) * (255 / (2**bits - 1))
-            values = np.rint(scaled.clip(0, 255)).astype(np.uint8)
-        return 255 - values if colours == "MONOCHROME1" else values
+    def _keep(self, data: bytes) -> IO[bytes]:
+        self._open = partial(io.BytesIO, data)
+        return io.BytesIO(data)
+
+    def _pixels_length(self, file: IO[bytes]) -> int:
+        head = file.read(8).ljust(8, b"\0")
+        tag = struct.unpack(f"{self._order}HH", head[:4])
+        if tag in _FLOAT_PIXEL_DATA:
+            raise ImageError("DICOM with floating-point pixels is not supported: export it as RGB")
+        if tag != _PIXEL_DATA:
+            raise ImageError(
+                "the DICOM file has no pixels: it is truncated, or a report and not an image"
+            )
+        self._words = head[4:6] == b"OW"
+        explicit = head[4:] in (b"OB\0\0", b"OW\0\0", b"UN\0\0")
+        return int(struct.unpack(f"{self._order}I", file.read(4) if explicit else head[4:])[0])
+
+    def _runs(self, file: IO[bytes], length: int) -> list[list[_Span]]:
+        """Where the frames of uncompressed pixels lie."""
+        start = file.tell()
+        if start + length > file.seek(0, io.SEEK_END):
+            raise EOFError
+        samples = 2 if self._colours == "YBR_FULL_422" else self._samples
+        size = math.prod(self._size) * samples * self.dataset.BitsAllocated // 8
+        spare = length - size * self.frames
+        file.seek(start + size * self.frames)
+        if spare < 0 or (spare > 1 and file.read(min(spare, 1 << 20)).strip(b"\0")):
+            raise _disagreement("size, samples or number of frames")
+        return [[(start + frame * size, size)] for frame in range(self.frames)]
+
+    def _fragments(self, file: IO[bytes]) -> list[list[_Span]]:
+        """Where compressed frames lie. The table of offsets is often empty, and sometimes wrong."""
+        if self._syntax in uid.MPEGTransferSyntaxes:
+            raise ImageError("video inside DICOM is not supported: export it as MP4")
+        frames: list[list[_Span]] = []
+        offset, size = file.tell(), file.seek(0, io.SEEK_END)
+        for number in range(_MOST_FRAGMENTS):
+            file.seek(offset)
+            group, element, length = struct.unpack("<HHI", file.read(8))
+            if (group, element) == _END_OF_ITEMS:
+                break
+            span, offset = (offset + 8, length), offset + 8 + length
+            if (group, element) != _ITEM or offset > size:
+                raise EOFError
+            if not (number and length):  # the first item is the table
+                continue
+            first = self._kind(file.read(min(length, 16))) or self._syntax == uid.RLELossless
+            if first or not frames:
+                frames.append([])
+            frames[-1].append(span)
+        else:
+            raise ImageError(f"the DICOM file has over {_MOST_FRAGMENTS:,} pieces: export it again")
+        if len(frames) != self.frames:
+            raise _disagreement("number of frames")
+        return frames
+
+    def _kind(self, head: bytes) -> str | None:
+        """A compressed frame's format by its own first bytes, whatever the syntax says."""
+        kind = format_of(head) if self._encapsulated else None
+        return kind if kind in ("JPEG", "JPEG2000", "PNG") else None
+
+    def _decode(self, data: bytes, kind: str | None, fit: Fit) -> Raster:
+        photograph = self._colours in ("RGB", "MONOCHROME2") or self._colours.startswith("YBR")
+        if kind == "JPEG":
+            header = jpeg.read_header(data)
+            self._check_size(header.width, header.height)
+            if header.readable and (len(header.components) > 3 or self._bits == 8):
+                return self._from_jpeg(data, header, fit if photograph else FULL_SIZE)
+            if not data.rstrip(b"\0\xff").endswith(b"\xd9"):
+                raise EOFError
+        elif kind:
+            self._check_size(*photos.size_of(io.BytesIO(data), kind))
+            if kind == "PNG" or (photograph and self._is_usual_jpeg2000(data)):
+                return photos.from_file(io.BytesIO(data), kind, fit)
+        return self._from_values(self._by_pydicom(data), fit)
+
+    def _check_size(self, width: int, height: int) -> None:
+        if (width, height) != self._size:
+            raise _disagreement("Rows and Columns")
+
+    def _from_jpeg(self, data: bytes, header: jpeg.Header, fit: Fit) -> Raster:
+        """The JPEG's markers say what its components are. Only if they do not, the tags do."""
+        coloured = len(header.components) > 3
+        unmarked = coloured and not (header.marked or header.subsampled)
+        if unmarked and self._colours == "RGB":
+            data = jpeg.as_rgb_inside(data)
+        if header.kind == jpeg.LOSSLESS:  # whose components libjpeg never converts
+            data = jpeg.as_rgb_inside(jpeg.tidied(data, header, colour_markers=False))
+        values = jpeg.decode(data, header, fit)
+        if header.kind == jpeg.LOSSLESS and coloured and self._colours.startswith("YBR"):
+            values = pixels.convert_color_space(values, "YBR_FULL", "RGB")
+        if not coloured and self._colours in ("MONOCHROME1", "PALETTE COLOR"):
+            return self._from_values(values[..., 0], fit)
+        exif = metadata.parse_exif(header.info.get("exif"))
+        return Raster(values, *self._size, metadata.conversion_of(header.info, exif))
+
+    def _is_usual_jpeg2000(self, data: bytes) -> bool:
+        """Whether it means inside DICOM what it would mean as a file."""
+        size, style = data.find(b"\xff\x4f\xff\x51"), data.find(b"\xff\x52\x00")
+        transformed = data[style + 8] == 1  # and so comes out as RGB
+        unsigned_bits = data[size + 42] + 1
+        return unsigned_bits == self._bits and (transformed or "YBR_FULL" not in self._colours)
+
+    def _by_pydicom(self, data: bytes) -> NDArray[Any]:
+        syntax = self._syntax
+        if not self._encapsulated:
+            syntax = uid.ExplicitVRBigEndian if self._order == ">" else uid.ExplicitVRLittleEndian
+        elif syntax == uid.UID("1.2.840.10008.1.2.1.98"):  # uncompressed, though in fragments
+            syntax = uid.ExplicitVRLittleEndian
+        else:
+            _check_decoder(syntax, data)
+            data = encaps.encapsulate([data])
+        with self.lock:
+            options = pixels.as_pixel_options(self.dataset, number_of_frames=1)
+        options.pop("extended_offsets", None)
+        options.setdefault("planar_configuration", 0)
+        options.update(pixel_keyword="PixelData", pixel_vr="OW" if self._words else "OB")
+        data += bytes(len(data) % 2)
+        return pixels.get_decoder(syntax).as_array(data, index=0, **options)[0]
+
+    def _from_values(self, values: NDArray[Any], fit: Fit) -> Raster:
+        values, bits = np.atleast_3d(values), self._bits
+        with self.lock:
+            table = self._palette() if self._colours == "PALETTE COLOR" else None
+            largest = self.dataset.get("LargestImagePixelValue")
+        lowest, white = -(2 ** (bits - 1)) if values.dtype.kind == "i" else 0, 2**bits - 1
+        if table is None and bits == 16 and not lowest:
+            white = white_level(int(values.max()), largest if isinstance(largest, int) else None)
+
+        def rows(top: int, end: int) -> NDArray[Any]:
+            band = values[top:end]
+            if table is not None:
+                return table.take(band[..., 0].astype(np.intp) - lowest, axis=0, mode="clip")
+            if band.dtype != np.uint8 or bits != 8:
+                scaled = (band.astype(np.float32) - lowest) * (255 / white)
+                band = np.rint(scaled.clip(0, 255)).astype(np.uint8)
+            return 255 - band if self._colours == "MONOCHROME1" else band
+
+        return Raster(photos.in_bands(rows, *self._size, fit), *self._size)
+
+    def _palette(self) -> NDArray[np.uint8]:
+        """The colour of every value, from the lowest."""
+        count = 1 << min(self._bits, 16)
+        lowest = -count // 2 if self.dataset.PixelRepresentation else 0
+        palette = self.dataset.group_dataset(0x0028)
+        palette.file_meta = self.dataset.file_meta
+        # pydicom reads a plain table in this machine's byte order, whatever the file's is.
+        for name in ("Red", "Green", "Blue", "Alpha") if self._order == ">" else ():
+            if data := palette.get(keyword := f"{name}PaletteColorLookupTableData"):
+                palette.add_new(keyword, "OW", np.frombuffer(data, ">u2").astype("=u2").tobytes())
+        table = pixels.apply_color_lut(np.arange(lowest, lowest + count), palette)[:, :3]
+        return table.astype(np.uint8) if table.max() < 256 else eight_bits(table)
+
+    def _declared_colours(self) -> metadata.Info:
+        for holder in [self.dataset, *self.dataset.get("OpticalPathSequence", [])[:1]]:
+            profile, name = holder.get("ICCProfile"), holder.get("ColorSpace")
+            if profile or name:
+                return {"icc_profile": profile, "colour_space": str(name or "")}
+        return {}
 
     def _spacing(self, frame: int) -> Spacing | None:
         groups = [
@@ -85,3 +281,51 @@ class DicomImage:
             if 0 < across < math.inf and 0 < down < math.inf:
                 return across, down
         return None
+
+
+def _read(file: IO[bytes], spans: list[_Span]) -> bytes:
+    parts = []
+    for offset, length in spans:
+        file.seek(offset)
+        parts.append(file.read(length))
+    return b"".join(parts)
+
+
+def _disagreement(tags: str) -> ImageError:
+    return ImageError(f"the DICOM file's tags ({tags}) disagree with its pixels: export it again")
+
+
+def _check_inflated_size(file: IO[bytes]) -> None:
+    """pydicom inflates a deflated file whole, however large that makes it."""
+    filereader.read_preamble(file, force=True)  # type: ignore[arg-type]
+    meta = filereader.read_dataset(file, False, True, stop_when=lambda tag, *_: tag >> 16 != 2)  # type: ignore[arg-type]
+    if meta.get("TransferSyntaxUID") != uid.DeflatedExplicitVRLittleEndian:
+        return
+    stream, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
+    while not stream.eof and (block := file.read(1 << 14)):
+        if (size := size + len(stream.decompress(block))) > _LARGEST_INFLATED:
+            raise ImageError("the deflated DICOM file is too large (over 256 MB): decompress it")
+
+
+def _check_decoder(syntax: uid.UID, data: bytes) -> None:
+    """Name the package that pydicom's own table lists for the syntax."""
+    advice = "export it uncompressed or as baseline JPEG"
+    try:
+        plugins = set(pixels.get_decoder(syntax).available_plugins)
+    except NotImplementedError:
+        raise ImageError(f"the DICOM file's compression is not supported: {advice}") from None
+    if syntax in uid.JPEG2000TransferSyntaxes:
+        package = "pylibjpeg pylibjpeg-openjpeg"
+    else:
+        package = (
+            "pyjpegls" if syntax in uid.JPEGLSTransferSyntaxes else "pylibjpeg pylibjpeg-libjpeg"
+        )
+    if syntax in uid.JPEGTransferSyntaxes:
+        if format_of(data[:16]) != "JPEG":
+            raise EOFError
+        plugins.discard("pillow")  # what it can read does not come here
+    if not plugins:
+        raise ImageError(
+            f"no installed decoder reads this DICOM file's {syntax.name}: "
+            f"{advice}, or pip install {package}"
+        )

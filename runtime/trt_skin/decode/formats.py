@@ -2,13 +2,17 @@
 
 import re
 
-HEAD_SIZE = 132  # DICOM's mark comes after a preamble of 128 bytes
+HEAD_SIZE = 1024  # a transport stream is known only by several packets in a row
 
-# DICOM comes first, since its preamble may imitate TIFF.
+RAW_FILE = "the file is a camera's raw data, not yet a picture: export it as JPEG, PNG or TIFF"
+_NOT_SUPPORTED = "{} is not supported: export the image as JPEG, PNG or TIFF"
+
+# DICOM comes first, since its preamble may imitate TIFF. Without one, it starts at its first tag.
 _MARKS = {
-    "DICOM": rb".{128}DICM|[\x02\x08]\x00[\x00\x01\x05\x08\x16]\x00(?:[A-Z]{2}|.\x00\x00\x00)",
+    "DICOM": rb".{128}DICM|(?:DICM)?[\x02\x08]\x00[\x00-\x18]\x00(?:[A-Z]{2}|.\x00\x00\x00)",
     "JPEG": rb"\xff\xd8\xff",
     "PNG": rb"\x89PNG",
+    "RAW": rb"II\*\x00.{4}CR\x02|II(?:R[OS]|U\x00)|MMOR|FUJIFILMCCD|.{4}ftypcrx |.{6}HEAPCCDR|FOVb",
     "TIFF": rb"II[*+]\x00|MM\x00[*+]",
     "BMP": rb"BM.{4}\x00{4}",
     "WEBP": rb"RIFF.{4}WEBP",
@@ -21,9 +25,46 @@ _MARKS = {
 _PATTERN = re.compile(
     b"|".join(b"(?P<%b>%b)" % (name.encode(), mark) for name, mark in _MARKS.items()), re.DOTALL
 )
+# Pictures that are not read here, and that a folder's listing leaves out.
+_OTHERS = {
+    "JPEG XL": rb"\xff\x0a|\x00{3}\x0cJXL ",
+    "JPEG XR": rb"II\xbc",
+    "Photoshop's format": rb"8BPS",
+    "OpenEXR": rb"v/1\x01",
+    "Radiance HDR": rb"#\?R(?:ADIANCE|GBE)",
+    "Netpbm of this kind": rb"P[1-47Ff]\s+[\d#W]",
+    "QOI": rb"qoif",
+    "PDF": rb"%PDF-",
+}
+_VIDEO = re.compile(
+    rb".{4}(?:ftyp(?:iso|mp4|avc|qt|M4V|3g|XAVC|MSNV)|moov|mdat|wide)"  # MP4 and QuickTime
+    rb"|RIFF.{4}AVI|\x1a\x45\xdf\xa3|\x30\x26\xb2\x75|FLV\x01"  # AVI, Matroska, WMV and Flash
+    rb"|\x00\x00\x01\xba"  # MPEG's program stream
+    # Its transport stream, alone or with a camcorder's time before each packet. Text has no NUL.
+    rb"|(?=.*\x00)(?:(?:G.{187}){4}|(?:.{4}G.{187}){4})",
+    re.DOTALL,
+)
 
 
 def format_of(head: bytes) -> str | None:
     """The format under Pillow's name for it, or None for what is not an image."""
     match = _PATTERN.match(head)
     return match.lastgroup if match else None
+
+
+def is_video(head: bytes) -> bool:
+    return _VIDEO.match(head[:HEAD_SIZE]) is not None
+
+
+def why_unknown(head: bytes) -> str:
+    """What to say of a file that `format_of` does not know."""
+    if not head:
+        return "the file is empty: copy or export it again"
+    if is_video(head):
+        return (
+            "the file is a video, not an image: name it as one (*.mp4), "
+            "and give its path to stream() or `trt-skin infer`"
+        )
+    if name := next((name for name, mark in _OTHERS.items() if re.match(mark, head)), None):
+        return _NOT_SUPPORTED.format(name)
+    return "the file is not an image: expected JPEG, PNG, TIFF, BMP, WebP, AVIF, HEIC or DICOM"

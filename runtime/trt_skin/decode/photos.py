@@ -1,79 +1,132 @@
-"""JPEG, PNG, TIFF and the other photographic formats."""
+"""PNG, TIFF and the other formats that Pillow decodes."""
 
-import io
-from functools import cache
+import sys
+from collections.abc import Callable
+from functools import cache, partial
 from importlib import import_module
-from typing import IO
+from typing import IO, Any
 
+import cv2
 import numpy as np
-import simplejpeg
-from PIL import Image
+from numpy.typing import NDArray
+from PIL import Image, ImageFile
 
-from trt_skin.decode.arrays import from_array
-from trt_skin.decode.picture import (
-    MAX_PIXELS,
-    Picture,
-    Pixels,
-    check_size,
-    shrink,
-    turn_upright,
-    upright_size,
-)
+from trt_skin.decode import budget, colour, metadata
+from trt_skin.decode.arrays import as_rgb, eight_bits, white_level
+from trt_skin.decode.metadata import Info
+from trt_skin.decode.picture import FEW_PIXELS, MAX_PIXELS, Fit, Pixels, Raster, check_size
 from trt_skin.errors import needs_extra
 
-_ORIENTATION = 0x0112
-_PLUGINS = {
-    "JPEG": "Jpeg",
-    "PNG": "Png",
-    "TIFF": "Tiff",
-    "BMP": "Bmp",
-    "WEBP": "WebP",
-    "AVIF": "Avif",
-    "GIF": "Gif",
-    "JPEG2000": "Jpeg2K",
-    "PPM": "Ppm",
+# For each format: Pillow's plug-in, and the most bytes that it takes for a pixel while it decodes.
+_FORMATS = {
+    "PNG": ("Png", 4),
+    "TIFF": ("Tiff", 8),
+    "BMP": ("Bmp", 4),
+    "WEBP": ("WebP", 16),
+    "AVIF": ("Avif", 16),
+    "HEIF": ("", 16),
+    "GIF": ("Gif", 4),
+    "JPEG2000": ("Jpeg2K", 28),
+    "PPM": ("Ppm", 4),
 }
-# What libjpeg says when pixels are lost. Pillow would fill them with grey and carry on.
-_LOST_PIXELS = ("premature end", "bad huffman", "bad arithmetic", "instead of rst")
+_HEADER_READERS = {
+    "PNG": metadata.read_png,
+    "AVIF": metadata.read_heif,
+    "HEIF": metadata.read_heif,
+    "JPEG2000": metadata.read_jp2,
+    "BMP": metadata.read_bmp,
+}
+_ROW_BYTES = 8  # Pillow's pointer to each row
+_BAND_PIXELS = 1 << 20
+
+Rows = Callable[[int, int], NDArray[Any]]  # from a first row and an end to [rows, width, channels]
 
 # Pillow refuses twice this many pixels. Its default falls short of a 200-megapixel phone's photos.
 if Image.MAX_IMAGE_PIXELS == 2**30 // 12:
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
 
 
-def open_photo(file: IO[bytes], kind: str) -> Image.Image:
+def from_file(file: IO[bytes], kind: str, fit: Fit) -> Raster:
+    image, info = _open(file, kind)
+    width, height = image.size
+    deep = _has_deep_colour(image)
+    memory = width * height * _FORMATS[kind][1] * (2 if deep else 1) + height * _ROW_BYTES
+    memory += 6 * int(np.prod(fit.size(width, height)))
+    with budget.reserve(memory):
+        if kind == "PPM" and image.tile[0].codec_name == "ppm":
+            return _from_deep_ppm(file, image, fit)
+        if kind == "TIFF":
+            from trt_skin.decode.tiff import check_strips
+
+            check_strips(file, image.tag_v2)
+        tags = _exif(image) if kind == "TIFF" else None  # loading turns a TIFF, and drops its file
+        to_srgb = metadata.conversion_of({**image.info, **info}, tags) if tags else None
+        image.load()
+        if kind == "PNG" and not _rows(image, image.height - 1, image.height, raw=True).any():
+            metadata.check_png_rows(file)
+        rows = partial(_rows, image)
+        # Pillow keeps the upper 8 of 16 bits, which is too few if the picture does not fill them.
+        if deep and max(high for _, high in image.getextrema()[:3]) < 64:
+            rows = partial(_deep_rows, image, _lower_bytes(file, kind))
+        return _raster(image, rows, info, fit, to_srgb)
+
+
+def size_of(file: IO[bytes], kind: str) -> tuple[int, int]:
+    width, height = _open(file, kind)[0].size
+    return width, height
+
+
+def from_pillow(image: Image.Image, fit: Fit) -> Raster:
+    check_size(*image.size)
+    with budget.reserve(image.width * image.height * 8):
+        image.load()
+        return _raster(image, partial(_rows, image), {}, fit)
+
+
+def in_bands(rows: Rows, width: int, height: int, fit: Fit, white: int | None = None) -> Pixels:
+    """Convert a band of rows at a time, so that a large picture is never copied whole."""
+    step = height if width * height <= FEW_PIXELS else max(1, _BAND_PIXELS // width)
+    tops = range(0, height, step)
+    first = rows(0, step)
+
+    def band(top: int) -> NDArray[Any]:
+        return rows(top, min(height, top + step)) if top else first
+
+    colours = 3 if first.shape[2] > 2 else 1
+    level = 65535
+    if (first.dtype.kind, first.dtype.itemsize) == ("u", 2):
+        level = white_level(max(int(band(top)[..., :colours].max()) for top in tops), white)
+    # Screen grabbers leave the fourth channel at zero.
+    use_alpha = first.shape[2] > colours and any(band(top)[..., -1].any() for top in tops)
+    if len(tops) == 1:
+        return as_rgb(eight_bits(first, level), use_alpha)
+    across, down = fit.size(width, height)
+    pixels = np.empty((height, min(width, across), 3), np.uint8)
+    for top in tops:
+        part = as_rgb(eight_bits(band(top), level), use_alpha)
+        pixels[top : top + step] = _average(part, pixels.shape[1], len(part))
+    return _average(pixels, pixels.shape[1], min(height, down))
+
+
+def _average(pixels: Pixels, width: int, height: int) -> Pixels:
+    if pixels.shape[:2] == (height, width):
+        return pixels
+    return cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)
+
+
+def _open(file: IO[bytes], kind: str) -> tuple[Any, Info]:
     """Read the header alone. `Image.open` would hide why that fails."""
     _register(kind)
-    image = Image.OPEN[kind][0](file, "")
+    if kind == "TIFF":
+        from trt_skin.decode.tiff import open_tiff
+
+        image, info = open_tiff(file)
+    else:
+        info = _HEADER_READERS[kind](file) if kind in _HEADER_READERS else {}
+        file.seek(0)
+        image = Image.OPEN[kind][0](file, "")
     check_size(*image.size)
-    return image
-
-
-def from_file(file: IO[bytes], kind: str, size: int | None) -> Picture:
-    image = open_photo(file, kind)
-    if kind != "JPEG":
-        return from_pillow(image, size)
-    width, height = image.size
-    scale = _jpeg_scale(width, height, size)
-    cmyk = image.mode == "CMYK"
-    pixels = _decode_jpeg(file, "CMYK" if cmyk else "RGB", -(-width // scale), -(-height // scale))
-    if pixels is None or cmyk:  # CMYK was only checked: Pillow knows Adobe's inverted inks
-        image.draft(None, (width // scale, height // scale))
-        pixels = _pixels_of(image)
-    return _finish(pixels, image, width, height, size)
-
-
-def from_pillow(image: Image.Image, size: int | None) -> Picture:
-    check_size(*image.size)
-    pixels = _pixels_of(image)  # loading turns a TIFF upright, so its size is read afterwards
-    return _finish(pixels, image, image.width, image.height, size)
-
-
-def is_plain_jpeg(data: bytes) -> bool:
-    """Whether a JPEG is whole, and needs no turning and no colour conversion."""
-    image = open_photo(io.BytesIO(data), "JPEG")
-    plain = image.mode == "RGB" and _orientation(image) == 1 and not image.info.get("icc_profile")
-    return plain and data.endswith(b"\xff\xd9")
+    return image, info
 
 
 @cache
@@ -83,62 +136,72 @@ def _register(kind: str) -> None:
             import pi_heif
         pi_heif.register_heif_opener()
     else:
-        import_module(f"PIL.{_PLUGINS[kind]}ImagePlugin")
+        import_module(f"PIL.{_FORMATS[kind][0]}ImagePlugin")
 
 
-def _jpeg_scale(width: int, height: int, size: int | None) -> int:
-    """How many times smaller the inverse DCT may make the image.
-
-    It leaves twice the frame's size. With less, resampling blurs the frame enough to change labels.
-    """
-    if size is None:
-        return 1
-    return next((scale for scale in (8, 4, 2) if min(width, height) >= 2 * size * scale), 1)
+def _raster(image: Image.Image, rows: Rows, info: Info, fit: Fit, to_srgb: Any = None) -> Raster:
+    info, exif = {**image.info, **info}, _exif(image)
+    to_srgb = to_srgb or metadata.conversion_of(info, exif)
+    pixels = in_bands(rows, *image.size, fit, info.get("white"))
+    return Raster(pixels, *image.size, to_srgb, metadata.orientation_of({}, exif))
 
 
-def _decode_jpeg(file: IO[bytes], colours: str, width: int, height: int) -> Pixels | None:
-    """None for a JPEG with a harmless oddity, which Pillow reads."""
-    file.seek(0)
+def _exif(image: Image.Image) -> Image.Exif | None:
     try:
-        return simplejpeg.decode_jpeg(file.read(), colours, min_width=width, min_height=height)
-    except ValueError as error:
-        if any(sign in str(error).lower() for sign in _LOST_PIXELS):
-            raise
+        return image.getexif()
+    except (SyntaxError, TypeError, ValueError):  # viewers show such a file as if it had none
         return None
 
 
-def _pixels_of(image: Image.Image) -> Pixels:
+def _rows(image: Image.Image, top: int, end: int, raw: bool = False) -> NDArray[Any]:
+    band = image if end - top == image.height else image.crop((0, top, image.width, end))
+    if raw:
+        return np.asarray(band)
+    if band.mode == "CMYK":
+        band = colour.cmyk_to_srgb(band, image.info.get("icc_profile"))
+    elif not band.mode.startswith(("I", "F")):
+        mode = "RGBA" if band.has_transparency_data else "RGB"
+        band = band if band.mode == mode else band.convert(mode)
+    values = np.atleast_3d(np.asarray(band))
+    return values.astype(np.uint16) if (band.mode, image.format) == ("I", "PPM") else values
+
+
+def _raw_mode(tile: Any) -> str:
+    return str(tile.args if isinstance(tile.args, str) else tile.args[0] if tile.args else "")
+
+
+def _has_deep_colour(image: ImageFile.ImageFile) -> bool:
+    colours = image.format in ("PNG", "TIFF") and image.mode in ("RGB", "RGBA")
+    return colours and any(";16" in _raw_mode(tile) for tile in image.tile[:1])
+
+
+def _lower_bytes(file: IO[bytes], kind: str) -> Image.Image:
+    """Decode again with the byte order reversed, which gives the half that Pillow drops."""
+    image, _ = _open(file, kind)
+    opposite = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
+    for at, tile in enumerate(image.tile):
+        mode = _raw_mode(tile)[:-1] + opposite[_raw_mode(tile)[-1]]
+        args = mode if isinstance(tile.args, str) else (mode, *tile.args[1:])
+        image.tile[at] = tile._replace(args=args)
     image.load()
-    if image.mode == "CMYK" and (profile := image.info.get("icc_profile")):
-        from trt_skin.decode.profiles import to_srgb
-
-        return np.asarray(to_srgb(image, profile).convert("RGB"))
-    if image.mode == "I" and image.format == "PPM":  # Pillow has scaled it to 16 bits
-        return from_array(np.asarray(image).astype(np.uint16)).pixels
-    if not image.mode.startswith(("I", "F")):
-        mode = "RGBA" if image.has_transparency_data else "RGB"
-        image = image if image.mode == mode else image.convert(mode)
-    return from_array(np.asarray(image)).pixels
+    return image
 
 
-def _finish(
-    pixels: Pixels, image: Image.Image, width: int, height: int, size: int | None
-) -> Picture:
-    """Shrink first, so that colours and orientation are put right on few pixels."""
-    if size is not None:
-        pixels = shrink(pixels, size, size)
-    if profile := image.info.get("icc_profile"):
-        from trt_skin.decode.profiles import pixels_to_srgb
-
-        pixels = pixels_to_srgb(pixels, profile)
-    orientation = _orientation(image)
-    return Picture(turn_upright(pixels, orientation), *upright_size(width, height, orientation))
+def _deep_rows(upper: Image.Image, lower: Image.Image, top: int, end: int) -> NDArray[Any]:
+    high, low = (_rows(image, top, end, raw=True) for image in (upper, lower))
+    return high.astype(np.uint16) << 8 | low
 
 
-def _orientation(image: Image.Image) -> int:
-    if image.format == "JPEG" and not image.info.keys() & {"exif", "xmp"}:
-        return 1
-    try:
-        return int(image.getexif().get(_ORIENTATION, 1))
-    except (SyntaxError, TypeError, ValueError):  # viewers show such a file unturned
-        return 1
+def _from_deep_ppm(file: IO[bytes], image: ImageFile.ImageFile, fit: Fit) -> Raster:
+    """Where white is not 255, Pillow's decoder is a Python loop over every sample."""
+    _, _, offset, (_, white) = image.tile[0]  # type: ignore[misc]
+    dtype, channels = np.dtype(">u2" if int(white) > 255 else "u1"), len(image.getbands())
+    row = image.width * channels * dtype.itemsize
+
+    def rows(top: int, end: int) -> NDArray[Any]:
+        file.seek(offset + top * row)
+        values = np.frombuffer(file.read((end - top) * row), dtype).astype(np.uint16)
+        values = values.reshape(end - top, image.width, channels)
+        return values if white == 65535 else eight_bits(values, int(white))
+
+    return Raster(in_bands(rows, *image.size, fit), *image.size)

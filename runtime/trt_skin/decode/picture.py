@@ -1,7 +1,9 @@
 """What every decoder returns, and the limits that they share."""
 
 import math
-from dataclasses import dataclass
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, replace
 from typing import Any
 
 import cv2
@@ -11,10 +13,12 @@ from numpy.typing import NDArray
 from trt_skin.errors import ImageError
 
 MAX_PIXELS = 200_000_000
+FEW_PIXELS = 1 << 22  # a picture of up to so many is handled whole, and may be kept
 TOO_LARGE = f"the image is too large (over {MAX_PIXELS // 10**6} megapixels): shrink it first"
 
 Pixels = NDArray[Any]  # uint8 RGB, [height, width, 3]
 Spacing = tuple[float, float]  # a pixel's width and height in millimetres
+Conversion = Callable[[Pixels], Pixels]  # from a file's colours to sRGB, into a new array
 
 # EXIF orientation: whether to transpose, and then which axes to flip, in OpenCV's code.
 _TURNS = {
@@ -38,22 +42,72 @@ class Picture:
     spacing: Spacing | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class Fit:
+    """The size at which a picture is wanted, which lets a decoder save time and memory."""
+
+    side: int | None = None  # None for the full size
+    square: bool = False  # squashed to `side` × `side`, or else with no side longer than that
+
+    def size(self, width: int, height: int) -> tuple[int, int]:
+        if self.side is None:
+            return width, height
+        if self.square:
+            return self.side, self.side
+        scale = min(1.0, self.side / max(width, height))
+        return max(1, round(width * scale)), max(1, round(height * scale))
+
+
+FULL_SIZE = Fit()
+
+
+@dataclass(frozen=True, slots=True)
+class Raster:
+    """Pixels as their file stores them, and what makes an upright sRGB picture of them."""
+
+    pixels: Pixels
+    width: int  # of the original as it is shown, before it is turned
+    height: int
+    to_srgb: Conversion | None = None
+    orientation: int = 1  # in EXIF's code
+    spacing: Spacing | None = None
+
+    def picture(self, fit: Fit = FULL_SIZE) -> Picture:
+        """Shrink first, so that colours and orientation are put right on few pixels."""
+        pixels = self._resized(fit)
+        if self.to_srgb:
+            pixels = self.to_srgb(pixels)
+        transpose, flip = _TURNS.get(self.orientation, (False, None))
+        size = (self.height, self.width) if transpose else (self.width, self.height)
+        if transpose:
+            pixels = cv2.transpose(pixels)
+        return Picture(pixels if flip is None else cv2.flip(pixels, flip), *size, self.spacing)
+
+    def lightened(self, fit: Fit) -> "Raster":
+        """Without the pixels that `fit` has no use for, if they are many."""
+        if self.pixels.size <= 3 * FEW_PIXELS:
+            return self
+        return replace(self, pixels=self._resized(fit))
+
+    def _resized(self, fit: Fit) -> Pixels:
+        size = fit.size(self.width, self.height)
+        return self.pixels if self.pixels.shape[1::-1] == size else shrink(self.pixels, *size)
+
+
+class Undecoded(ABC):
+    """A picture inside a file that has several, which is decoded by the thread that reads it."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    def raster(self, fit: Fit) -> Raster: ...
+
+
 def check_size(width: int, height: int) -> None:
     if width * height > MAX_PIXELS:
         raise ImageError(TOO_LARGE)
-    if width * height == 0:
+    if min(width, height) <= 0:
         raise ImageError(f"the image is empty ({width}×{height} pixels): check where it came from")
-
-
-def upright_size(width: int, height: int, orientation: int) -> tuple[int, int]:
-    return (height, width) if orientation in (5, 6, 7, 8) else (width, height)
-
-
-def turn_upright(pixels: Pixels, orientation: int) -> Pixels:
-    transpose, flip = _TURNS.get(orientation, (False, None))
-    if transpose:
-        pixels = cv2.transpose(pixels)
-    return pixels if flip is None else cv2.flip(pixels, flip)
 
 
 def halvings(ratio: float) -> int:
@@ -69,6 +123,17 @@ def shrink(pixels: Pixels, width: int, height: int) -> Pixels:
     """
     ratio = max(pixels.shape[1] / width, pixels.shape[0] / height)
     pixels = np.ascontiguousarray(pixels)
-    for left in range(halvings(ratio), -1, -1):
+    steps = halvings(ratio)
+    if width * height << 2 * steps > max(4 * FEW_PIXELS, pixels.size // 3):
+        return _shrink_strip(pixels, width, height)
+    for left in range(steps, -1, -1):
         pixels = cv2.resize(pixels, (width << left, height << left), interpolation=cv2.INTER_LINEAR)
     return pixels
+
+
+def _shrink_strip(pixels: Pixels, width: int, height: int) -> Pixels:
+    """The long side first. Halving both would first blow the short side up to gigabytes."""
+    rows, columns = pixels.shape[:2]
+    halfway = (width, rows) if columns / width > rows / height else (columns, height)
+    pixels = cv2.resize(pixels, halfway, interpolation=cv2.INTER_AREA)
+    return cv2.resize(pixels, (width, height), interpolation=cv2.INTER_AREA)

@@ -1,25 +1,36 @@
 """Choosing the decoder for a source, and naming the cause when it fails."""
 
+import errno
 import io
 import os
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import dataclass
-from typing import IO, Any
+import re
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass, replace
+from typing import IO, TYPE_CHECKING, Any
 
+import cv2
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from trt_skin.decode import photos
+from trt_skin.decode import jpeg, photos
 from trt_skin.decode.arrays import from_array
-from trt_skin.decode.formats import HEAD_SIZE, format_of
-from trt_skin.decode.picture import TOO_LARGE, Picture, Spacing, shrink
+from trt_skin.decode.formats import HEAD_SIZE, RAW_FILE, format_of, why_unknown
+from trt_skin.decode.picture import FEW_PIXELS, TOO_LARGE, Fit, Picture, Raster, Spacing, Undecoded
 from trt_skin.errors import ImageError, TrtSkinError
+
+if TYPE_CHECKING:
+    from trt_skin.decode.dicom import DicomImage
 
 type ImageSource = str | os.PathLike[str] | bytes | IO[bytes] | NDArray[Any] | Image.Image | Picture
 
-_READ_AT_ONCE = 32 << 20  # a larger file shows its header before the rest is read
+_FILES = (str, os.PathLike, bytes, Undecoded)
+READ_AT_ONCE = 32 << 20  # a larger file shows its header before the rest is read
+# How OpenCV, libjpeg, libavif, libheif and Pillow's own decoders put it.
+_NO_MEMORY = re.compile(r"(?i)(insufficient|out of) memory|memory allocation|decoder error -9")
+_NOT_THE_DATA = (errno.EACCES, errno.EIO, errno.EMFILE, errno.ENOENT, errno.ENOSPC)
+_OUT_OF_MEMORY = "there is not enough memory for the image: free some, or shrink the image first"
 
 
 @dataclass(frozen=True, slots=True)
@@ -28,38 +39,81 @@ class Decoded:
     width: int  # of the upright original
     height: int
     spacing: Spacing | None = None
+    picture: Picture | None = None  # at full size, in memory of its own; see `read_frame`
 
 
-def read_frame(source: ImageSource, size: int, *, bgr: bool = False) -> Decoded:
-    """Read a path, a file's bytes, an array or a PIL image. Raises `ImageError`."""
-    picture = _read(source, size, bgr)
-    frame = picture.pixels
-    if frame.shape[:2] != (size, size) or not frame.flags.writeable or _holds_pixels(source):
-        frame = shrink(frame, size, size)
-    return Decoded(frame, picture.width, picture.height, picture.spacing)
+@dataclass(frozen=True, slots=True)
+class DicomFrame(Undecoded):
+    """A source that stands for one of a DICOM file's frames."""
+
+    image: "DicomImage"
+    number: int
+
+    def raster(self, fit: Fit) -> Raster:
+        with decoding("DICOM"):
+            return self.image.raster(self.number, fit)
 
 
-def read_picture(source: ImageSource, *, bgr: bool = False) -> Picture:
-    """Read the same sources as `read_frame`, at full size."""
-    return _read(source, None, bgr)
+def read_frame(
+    source: ImageSource, size: int, *, bgr: bool = False, keep_picture: bool = False
+) -> Decoded:
+    """Read a path, a file's bytes, an array or a PIL image. Raises `ImageError`.
+
+    With `keep_picture`, a small picture whose pixels were all decoded anyway comes back too.
+    """
+    fit = Fit(size, square=True)
+    try:
+        raster = _read(source, fit, bgr)
+        small, whole = _picture(raster, fit, source), None
+        complete = raster.pixels.shape[1::-1] == (raster.width, raster.height)
+        if keep_picture and complete and raster.width * raster.height <= FEW_PIXELS:
+            whole = _picture(replace(raster, pixels=raster.pixels.copy()), Fit(), b"")
+    except (MemoryError, cv2.error) as error:  # OpenCV fails on sound pixels for no other cause
+        raise ImageError(_OUT_OF_MEMORY) from error
+    return Decoded(small.pixels, small.width, small.height, small.spacing, whole)
+
+
+def read_picture(source: ImageSource, *, bgr: bool = False, longest: int | None = None) -> Picture:
+    """Read the same sources as `read_frame`, at full size or with no side over `longest`."""
+    fit = Fit(longest)
+    try:
+        return _picture(_read(source, fit, bgr), fit, source)
+    except (MemoryError, cv2.error) as error:  # OpenCV fails on sound pixels for no other cause
+        raise ImageError(_OUT_OF_MEMORY) from error
 
 
 def plain_jpeg(source: ImageSource) -> bytes | None:
     """The source's bytes, if it is a JPEG that a decoder blind to metadata reads correctly."""
     if isinstance(source, str | os.PathLike):
         with open_file(source) as file:
-            source = file.read(_READ_AT_ONCE)
-    if not isinstance(source, bytes) or format_of(source) != "JPEG":
+            source = file.read(READ_AT_ONCE)
+    if not isinstance(source, bytes) or format_of(source) != "JPEG" or source[-1] != 0xD9:
         return None
     with decoding("JPEG"):
-        return source if photos.is_plain_jpeg(source) else None
+        return source if jpeg.is_plain(source) else None
 
 
-def open_file(path: str | os.PathLike[str]) -> IO[bytes]:
+def dicom_frames_in(source: str | os.PathLike[str] | bytes) -> list[DicomFrame] | None:
+    """None if it is another kind of file. Only the tags are read, and no pixel."""
+    if not isinstance(source, bytes) and not os.path.isfile(source):
+        return None  # a pipe can be read only once
+
+    def opened() -> IO[bytes]:
+        return io.BytesIO(source) if isinstance(source, bytes) else open_file(source, lazily=True)
+
+    with opened() as file, decoding("DICOM"):
+        if format_of(file.read(HEAD_SIZE)) != "DICOM":
+            return None
+        image = _dicom(opened)
+    return [DicomFrame(image, number) for number in range(image.frames)]
+
+
+def open_file(path: str | os.PathLike[str], lazily: bool = False) -> IO[bytes]:
     try:
-        with open(path, "rb", buffering=0) as file:
-            if os.fstat(file.fileno()).st_size <= _READ_AT_ONCE:
-                return io.BytesIO(file.readall())
+        if not lazily:
+            with open(path, "rb", buffering=0) as file:
+                if os.fstat(file.fileno()).st_size <= READ_AT_ONCE:
+                    return io.BytesIO(file.readall())
         return open(path, "rb")
     except (OSError, ValueError) as error:
         raise unreadable(error) from error
@@ -82,53 +136,70 @@ def decoding(kind: str) -> Iterator[None]:
     except TrtSkinError as error:
         raise ImageError(f"cannot read {kind}: {error}") from error
     except Exception as error:
+        if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
+            raise ImageError(_OUT_OF_MEMORY) from error
+        if isinstance(error, OSError) and error.errno in _NOT_THE_DATA:
+            raise ImageError(f"the {kind} data cannot be read ({error.strerror})") from error
         # pydicom quotes the values that it stumbles on, and those may identify a patient.
-        cause = "" if kind == "DICOM" else " ".join(str(error).split())
+        cause = (
+            ""
+            if kind == "DICOM"
+            else " ".join(str(getattr(error, "strerror", "") or error).split())
+        )
         cause = cause or type(error).__name__
         raise ImageError(
             f"the {kind} data is truncated or damaged ({cause}): copy or export it again"
         ) from error
 
 
-def _holds_pixels(source: ImageSource) -> bool:
-    """Whether the frame could be the caller's own memory, and so must be copied."""
-    return not isinstance(source, str | os.PathLike | bytes)
+def _picture(raster: Raster, fit: Fit, source: Any) -> Picture:
+    """One that may be written to, and so is never the caller's own memory."""
+    picture = raster.picture(fit)
+    pixels = picture.pixels
+    borrowed = pixels is raster.pixels and not isinstance(source, _FILES)
+    if borrowed or not pixels.flags.writeable:
+        return replace(picture, pixels=pixels.copy())
+    return picture
 
 
-def _read(source: Any, size: int | None, bgr: bool) -> Picture:
+def _read(source: Any, fit: Fit, bgr: bool) -> Raster:
     if isinstance(source, str | os.PathLike):
         with open_file(source) as file:
-            return _read_file(file, size)
+            return _read_file(file, fit)
     if isinstance(source, bytes | bytearray | memoryview):
-        return _read_file(io.BytesIO(source), size)
+        return _read_file(io.BytesIO(source), fit)
+    if isinstance(source, Undecoded):
+        return source.raster(fit)
     if isinstance(source, Picture):
-        return source
+        return Raster(source.pixels, source.width, source.height, spacing=source.spacing)
     if isinstance(source, Image.Image):
         with decoding(source.format or "image"):
-            return photos.from_pillow(source, size)
+            return photos.from_pillow(source, fit)
     if hasattr(source, "__array__"):
         return from_array(np.asarray(source), bgr)
     if hasattr(source, "read") and not isinstance(source, io.TextIOBase):
-        return _read_file(io.BytesIO(source.read()), size)
+        return _read_file(io.BytesIO(source.read()), fit)
     raise ImageError(
         f"a {type(source).__name__} is not an image: "
         "expected a path, a file's bytes, an array or a PIL image"
     )
 
 
-def _read_file(file: IO[bytes], size: int | None) -> Picture:
+def _read_file(file: IO[bytes], fit: Fit) -> Raster:
     head = file.read(HEAD_SIZE)
     file.seek(0)
-    if not head:
-        raise ImageError("the file is empty: copy or export it again")
     kind = format_of(head)
-    if kind is None:
-        raise ImageError(
-            "the file is not an image: expected JPEG, PNG, TIFF, BMP, WebP, AVIF, HEIC or DICOM"
-        )
+    if kind is None or kind == "RAW":
+        raise ImageError(RAW_FILE if kind else why_unknown(head))
     with decoding(kind):
+        if kind == "JPEG":
+            return jpeg.from_file(file, fit)
         if kind == "DICOM":
-            from trt_skin.decode.dicom import DicomImage
+            return _dicom(lambda: nullcontext(file)).only_raster(fit)
+        return photos.from_file(file, kind, fit)
 
-            return DicomImage(file).only_picture()
-        return photos.from_file(file, kind, size)
+
+def _dicom(opened: Callable[[], Any]) -> "DicomImage":
+    from trt_skin.decode.dicom import DicomImage
+
+    return DicomImage(opened)

@@ -2,14 +2,14 @@
 
 import copy
 import io
+import os
 from typing import Any
 
 import trt_skin
 from trt_skin.bundle import Bundle
+from trt_skin.decode.read import DicomFrame, dicom_frames_in
 from trt_skin.errors import ImageError, needs_extra
 from trt_skin.result import Result
-from trt_skin.sources.item import Item
-from trt_skin.sources.stills import dicom_frames
 
 with needs_extra("dicom"):
     import highdicom
@@ -25,21 +25,26 @@ _MAY_BE_EMPTY = (
 _IDENTITY = ("SOPClassUID", "SOPInstanceUID", "StudyInstanceUID", "SeriesInstanceUID")
 
 
-def encode_segmentation(item: Item, result: Result, bundle: Bundle) -> bytes | None:
-    """None for an input that is not DICOM. The file names the patient, as the standard requires."""
-    if item.kind == "image":  # it may be DICOM under another extension
-        item = dicom_frames(item)[0]
-    image = getattr(item.content, "owner", None)
-    if image is None or result.mask is None:
+def encode_segmentation(content: Any, result: Result, bundle: Bundle) -> bytes | None:
+    """`content` is a loaded still. None for one that is not DICOM, and `ImageError` on failure.
+
+    The file names the patient, as the standard requires.
+    """
+    content = content.load() if hasattr(content, "stem") and hasattr(content, "load") else content
+    if isinstance(content, str | os.PathLike | bytes):  # it may be DICOM under another extension
+        content = (dicom_frames_in(content) or [None])[0]
+    if not isinstance(content, DicomFrame) or result.mask is None:
         return None
+    image = content.image
+    frame = content.number if image.frames > 1 else None
     with image.lock:
-        source = copy.deepcopy(image.dataset)  # the pixels are bytes, and so are shared
+        source = copy.deepcopy(image.dataset)
     if missing := [name for name in _IDENTITY if not source.get(name)]:
         raise ImageError(f"no DICOM SEG, since the image has no {missing[0]}: export it again")
     try:
         sop_class = source.SOPClassUID
-        segmentation = _segmentation(_as_one_photograph(source), result, bundle, item.frame)
-        _refer_to(segmentation, sop_class, item.frame)
+        segmentation = _segmentation(_as_one_photograph(source), result, bundle, frame)
+        _refer_to(segmentation, sop_class, frame)
     except (AttributeError, KeyError, TypeError, ValueError) as error:
         # highdicom's message may quote the patient's details.
         raise ImageError(

@@ -1,14 +1,18 @@
 """The images in zip and tar archives, read in place."""
 
 import os
+import shutil
 import tarfile
+import tempfile
+import weakref
 import zipfile
+import zlib
 from collections.abc import Iterator
 from functools import lru_cache, partial
-from typing import Any
+from typing import IO, Any
 
 from trt_skin.decode.formats import HEAD_SIZE
-from trt_skin.decode.read import decoding
+from trt_skin.decode.read import READ_AT_ONCE, decoding
 from trt_skin.errors import ImageError
 from trt_skin.sources.folders import NOT_IMAGES, Tally
 from trt_skin.sources.item import Item, LazyContent
@@ -16,31 +20,32 @@ from trt_skin.sources.kinds import is_passed_over, kind_of
 
 _LARGEST_MEMBER = 1 << 30
 _TOO_LARGE = "the archive's member is too large (over 1 GB): unpack it first"
+_LINK = "the archive's member is a link: pack the file itself (tar --dereference)"
+_ZIP_METHODS = {1: "Shrink", 6: "Implode", 9: "Deflate64", 95: "XZ", 98: "PPMd"}
+
+# A name, a mark that changes with the content, what gives the first bytes, and the content.
+_Member = tuple[str, str, "partial[bytes]", Any]
 
 
 def members(path: str, tally: Tally) -> Iterator[Item]:
     """A damaged archive gives the members before the damage, and then an error of its own."""
-    is_zip = path.lower().endswith(".zip")
     try:
-        with decoding("zip" if is_zip else "tar"):
-            for name, size, content in _zip(path) if is_zip else _tar(path):
-                if item := _item(path, name, size, content):
-                    yield item
-                else:
+        with decoding("zip" if path.lower().endswith(".zip") else "tar"):
+            # By content, since a name can be wrong. A tar file may end with a zip member.
+            with open(path, "rb") as file:
+                is_zip = file.read(4) == b"PK\3\4"
+            is_zip = is_zip or (path.lower().endswith(".zip") and not tarfile.is_tarfile(path))
+            for name, version, head, content in _zip(path) if is_zip else _tar(path):
+                try:
+                    kind = kind_of(name, head)
+                except ImageError:
+                    kind = "image"
+                if kind is None or kind == "video":
                     tally[NOT_IMAGES] += 1
+                else:
+                    yield Item(f"{path}/{name}", content, kind, member=name, version=version)
     except ImageError as error:
         yield Item(path, error)
-
-
-def _item(path: str, name: str, size: int, content: "partial[bytes]") -> Item | None:
-    try:
-        kind = kind_of(name, partial(content, HEAD_SIZE))
-    except ImageError:
-        kind = "image"
-    if kind is None or kind == "video":
-        return None
-    later = LazyContent(content) if size <= _LARGEST_MEMBER else ImageError(_TOO_LARGE)
-    return Item(f"{path}/{name}", later, kind, member=name)
 
 
 def _wanted(name: str) -> bool:
@@ -60,22 +65,57 @@ def _reopened(path: str) -> zipfile.ZipFile:
     return zipfile.ZipFile(path)
 
 
-def _zip(path: str) -> Iterator[tuple[str, int, "partial[bytes]"]]:
+class _Unpacked(os.PathLike[str]):
+    """A large member in a temporary file, which lasts as long as this does.
+
+    A decoder reads a file only once it has its share of the memory budget.
+    """
+
+    def __init__(self, member: IO[bytes]) -> None:
+        handle, self._path = tempfile.mkstemp(prefix="trt-skin-")
+        weakref.finalize(self, os.remove, self._path)
+        with open(handle, "wb") as file:
+            shutil.copyfileobj(member, file)
+
+    def __fspath__(self) -> str:
+        return self._path
+
+
+def _zip(path: str) -> Iterator[_Member]:
     # Members are read later, on other threads. The archive closes when the last lets go of it.
     archive = _ZipFile(path)
     for info in sorted(archive.infolist(), key=lambda info: info.filename.split("/")):
         if not info.is_dir() and _wanted(info.filename):
-            yield info.filename, info.file_size, partial(_read_zipped, archive, info)
+            read = partial(_read_zipped, archive, info)
+            fits = info.file_size <= _LARGEST_MEMBER
+            content = LazyContent(read) if fits else ImageError(_TOO_LARGE)
+            yield (
+                info.filename,
+                f"{info.file_size} {info.CRC:08x}",
+                partial(read, HEAD_SIZE),
+                content,
+            )
 
 
-def _read_zipped(archive: zipfile.ZipFile, info: zipfile.ZipInfo, size: int = -1) -> bytes:
+def _read_zipped(archive: zipfile.ZipFile, info: zipfile.ZipInfo, size: int | None = None) -> Any:
     if info.flag_bits & 1:
         raise ImageError("the archive needs a password: unpack it first")
-    with decoding("zip"), archive.open(info) as member:
-        return member.read(size)
+    with decoding("zip"):
+        try:
+            member = archive.open(info)
+        except NotImplementedError as error:
+            method = _ZIP_METHODS.get(info.compress_type, f"method {info.compress_type}")
+            raise ImageError(
+                f"the archive's compression ({method}) is not supported: unpack it first"
+            ) from error
+        with member:
+            if size is None and info.file_size > READ_AT_ONCE:
+                return _Unpacked(member)
+            # Asked for all of it, zipfile would inflate more than the size that was stated.
+            return member.read(size or info.file_size + 1)
 
 
-def _tar(path: str) -> Iterator[tuple[str, int, "partial[bytes]"]]:
+def _tar(path: str) -> Iterator[_Member]:
     """A compressed tar file can only be read from front to back, so members are read at once."""
     with tarfile.open(path) as archive:
         while info := archive.next():
@@ -83,18 +123,21 @@ def _tar(path: str) -> Iterator[tuple[str, int, "partial[bytes]"]]:
             if not _wanted(info.name):
                 continue
             if info.islnk() or info.issym():
-                yield info.name, 0, partial(_refuse_link)
+                yield info.name, "", partial(_refuse_link), ImageError(_LINK)
             elif info.isfile() and (member := archive.extractfile(info)):
-                data = member.read(-1 if info.size <= _LARGEST_MEMBER else HEAD_SIZE)
-                yield info.name, info.size, partial(_first, data)
+                fits = info.size <= _LARGEST_MEMBER
+                data = member.read(-1 if fits else HEAD_SIZE)
+                version, head = f"{info.size} {zlib.crc32(data):08x}", data[:HEAD_SIZE]
+                yield (
+                    info.name,
+                    version,
+                    partial(bytes, head),
+                    data if fits else ImageError(_TOO_LARGE),
+                )
         # tarfile takes a file that stops at or inside a header for one that is complete.
         if archive.fileobj.tell() < archive.offset + tarfile.BLOCKSIZE:
             raise EOFError("no end-of-archive mark")
 
 
-def _first(data: bytes, size: int | None = None) -> bytes:
-    return data[:size]
-
-
-def _refuse_link(size: int = -1) -> bytes:
-    raise ImageError("the archive's member is a link: pack the file itself (tar --dereference)")
+def _refuse_link() -> bytes:
+    raise ImageError(_LINK)

@@ -1,73 +1,72 @@
-"""Every frame of a video file, upright."""
+"""Every still of a video file."""
 
 import os
 import struct
 from collections.abc import Iterator
-from dataclasses import replace
+from contextlib import closing
+from itertools import islice
 from typing import IO, Any
 
-import cv2
+from trt_skin.decode.formats import HEAD_SIZE, format_of
+from trt_skin.decode.read import decoding, open_file
+from trt_skin.errors import ImageError, TrtSkinError
+from trt_skin.sources.item import Still
+from trt_skin.system import core_count
 
-from trt_skin.decode import Picture
-from trt_skin.decode.read import unreadable
-from trt_skin.errors import ImageError
-from trt_skin.sources.item import Item
-
-_RETRIES = 30  # reads that fail in a row before the video is taken to have ended
-
-
-def open_capture(address: str, *settings: int) -> cv2.VideoCapture:
-    os.environ.setdefault("OPENCV_FFMPEG_LOGLEVEL", "-8")  # its messages can quote a password
-    capture = cv2.VideoCapture(address, cv2.CAP_FFMPEG, list(settings))
-    capture.set(cv2.CAP_PROP_ORIENTATION_AUTO, 1)
-    return capture
+DAMAGED = "the video's frame is damaged, or predicted from a damaged one: copy or export it again"
+_MOST_THREADS = 8
 
 
-def as_picture(bgr: Any) -> Picture:
-    return Picture(cv2.cvtColor(bgr, cv2.COLOR_BGR2RGB), bgr.shape[1], bgr.shape[0])
-
-
-def video_frames(video: Item) -> Iterator[Item]:
+def video_stills(path: str) -> Iterator[Still]:
+    count, fps = 0, None
     try:
-        with open(video.content, "rb") as file:
+        with open_file(path, lazily=True) as file:
+            if format_of(file.read(HEAD_SIZE)):  # an image under a video's name
+                yield Still(path)
+                return
             truncated = _is_truncated(file)
-    except OSError as error:
-        yield replace(video, content=unreadable(error))
-        return
-    # An absolute path, since FFmpeg takes "12:30.mp4" for a protocol and an address.
-    capture = open_capture(os.path.abspath(video.content))
-    video = replace(video, fps=capture.get(cv2.CAP_PROP_FPS))
-    count = 0
+        with decoding("video"):
+            for content, fps in _contents(path):
+                yield Still(content, count, fps)
+                count += 1
+        if truncated:
+            raise ImageError(f"the video is truncated after {count} frames: copy it again")
+        if not count:
+            raise ImageError("the video has no frame that can be decoded: export it again as MP4")
+    except ImageError as error:
+        yield Still(error, count or None, fps)
+
+
+def open_video(address: str, **options: Any) -> Any:
     try:
-        for count, content in enumerate(_read_all(capture), 1):
-            yield replace(video, content=content, frame=count - 1)
-    finally:
-        capture.release()
-    if not count:
-        cause = "the video is truncated, damaged or in an unknown format: export it again as MP4"
-        yield replace(video, content=ImageError(cause))
-    elif truncated:
-        cause = f"the video is truncated after {count} frames: copy it again"
-        yield replace(video, content=ImageError(cause), frame=count)
+        from trt_skin.decode.video import Video
+    except ModuleNotFoundError as error:
+        raise TrtSkinError("PyAV is not installed: pip install av") from error
+    return Video(address, **options)
 
 
-def _read_all(capture: cv2.VideoCapture) -> Iterator[Picture | ImageError]:
-    """OpenCV reports a damaged frame as it does the end, so only reading on tells them apart."""
-    failures = 0
-    while failures < _RETRIES:
-        found, pixels = capture.read()
-        if not found:
-            failures += 1
-            continue
-        for _ in range(failures):
-            yield ImageError("the video's frame is damaged: copy or export the video again")
-        failures = 0
-        yield as_picture(pixels)
+def _contents(path: str) -> Iterator[tuple[Any, float]]:
+    """A decoder's threads report damage some packets late. At the first, one thread takes over."""
+    address, given = f"file:{os.path.abspath(path)}", 0
+    if (threads := min(_MOST_THREADS, core_count())) > 1:
+        with closing(open_video(address, threads=threads)) as video:
+            for still in video.stills():
+                if still is None or not video.flawless:
+                    break
+                yield still, video.fps
+                given += 1
+            else:
+                if video.flawless:
+                    return
+    with closing(open_video(address)) as video:
+        for still in islice(video.stills(), given, None):
+            yield still or ImageError(DAMAGED), video.fps
 
 
 def _is_truncated(file: IO[bytes]) -> bool:
     """Whether the container declares more bytes than there are. Frame counts are only estimates."""
     size = os.fstat(file.fileno()).st_size
+    file.seek(0)
     head = file.read(256)
     if head.startswith(b"RIFF"):  # AVI
         return int.from_bytes(head[4:8], "little") + 8 > size

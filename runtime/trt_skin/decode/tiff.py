@@ -1,0 +1,127 @@
+"""Finding the picture in a TIFF, whose first page may be a thumbnail or one colour of three."""
+
+import io
+import re
+from itertools import islice
+from typing import IO, Any
+
+from PIL import TiffImagePlugin as tiff
+
+from trt_skin.decode import jpeg
+from trt_skin.decode.formats import RAW_FILE
+from trt_skin.decode.metadata import Info
+from trt_skin.decode.picture import Fit
+from trt_skin.errors import ImageError
+
+_SUBFILE_TYPE, _MAX_SAMPLE, _S_MAX_SAMPLE, _DNG_VERSION = 254, 281, 341, 50706
+_GREY, _SENSOR = (0, 1), (32803, 34892)  # photometric interpretations
+_JPEG = 7
+# None, fax, LZW, JPEG, Deflate, PackBits, LZMA and Zstandard: what Pillow's wheels decode.
+_COMPRESSIONS = (1, 2, 3, 4, 5, 6, _JPEG, 8, 32771, 32773, 32946, 34925, 50000)
+_MOST_PAGES = 8  # that are looked at
+_CHANNELS = re.compile(r'^channels=(\d+)|SizeC="(\d+)"', re.MULTILINE)  # ImageJ's, and OME's
+_ADVICE = "export it as an 8-bit RGB TIFF or PNG"
+
+Page = tiff.ImageFileDirectory_v2
+
+
+def open_tiff(file: IO[bytes]) -> tuple[tiff.TiffImageFile, Info]:
+    pages = _pages(file)
+    number = next((at for at, page in enumerate(pages) if not _is_preview(page)), None)
+    page = pages[number or 0]
+    children = [_page(file, at) for at in islice(_values(page, tiff.SUBIFD), _MOST_PAGES)]
+    if _DNG_VERSION in pages[0] or any(_colours(one) in _SENSOR for one in pages + children):
+        raise ImageError(RAW_FILE)
+    if number is None and children:
+        raise ImageError(f"the TIFF's pages are only previews of a picture inside it: {_ADVICE}")
+    if _colours(page) in _GREY and _has_planes(page, pages):
+        raise ImageError(f"the TIFF holds its colours as separate grey planes: {_ADVICE}")
+    if (compression := page.get(tiff.COMPRESSION, 1)) not in _COMPRESSIONS:
+        raise ImageError(f"the TIFF's compression ({compression}) is not supported: {_ADVICE}")
+    file.seek(0)
+    try:
+        image = tiff.TiffImageFile(file)
+        image.seek(number or 0)
+    except SyntaxError as error:
+        if "unknown pixel mode" not in str(error) or _colours(page) is None:
+            raise
+        raise ImageError(f"TIFF with {_samples(page)} is not supported: {_ADVICE}") from error
+    if image.mode == "P" and image.palette and max(page[tiff.COLORMAP]) < 256:
+        image.palette.palette = bytes(page[tiff.COLORMAP])  # 8 bits where 16 belong
+    return image, {"white": _white(page)}
+
+
+def check_strips(file: IO[bytes], page: Page) -> None:
+    """libtiff only warns of a damaged JPEG strip, and Pillow leaves a missing strip black."""
+    tiled = tiff.TILEOFFSETS in page
+    starts = _values(page, tiff.TILEOFFSETS if tiled else tiff.STRIPOFFSETS)
+    lengths = _values(page, tiff.TILEBYTECOUNTS if tiled else tiff.STRIPBYTECOUNTS)
+    height = page[tiff.IMAGELENGTH]
+    if not tiled and len(starts) * page.get(tiff.ROWSPERSTRIP, height) < height:
+        raise ValueError("some of its strips are missing")
+    if page.get(tiff.COMPRESSION) != _JPEG:
+        return
+    size = file.seek(0, io.SEEK_END)
+    if sum(lengths) > size:
+        raise ValueError("its strips are longer than the file")
+    tables = page.get(tiff.JPEGTABLES, b"\xff\xd8\xff\xd9")[:-2]
+    for start, length in zip(starts, lengths, strict=True):
+        file.seek(start)
+        data = tables + file.read(length)[2:]
+        header = jpeg.read_header(data)
+        if header.width * header.height > 4 * max(page[tiff.IMAGEWIDTH] * height, 1 << 20):
+            raise ValueError("a strip is larger than the picture")
+        if len(header.components) != 6:  # libjpeg has no colour space for grey with alpha
+            jpeg.decode(data, header, Fit(1))
+
+
+def _pages(file: IO[bytes]) -> list[Page]:
+    pages = [_page(file, None)]
+    while pages[-1].next and len(pages) < _MOST_PAGES:
+        pages.append(_page(file, pages[-1].next))
+    return [pages[0], *(page for page in pages[1:] if tiff.IMAGEWIDTH in page)]
+
+
+def _page(file: IO[bytes], offset: int | None) -> Page:
+    file.seek(0)
+    head = file.read(16)
+    page = Page(head if b"+" in head[2:4] else head[:8])
+    file.seek(page.next if offset is None else offset)
+    page.next = 0
+    page.load(file)
+    return page
+
+
+def _values(page: Page, tag: int) -> tuple[Any, ...]:
+    value = page.get(tag, ())
+    return value if isinstance(value, tuple) else (value,)
+
+
+def _colours(page: Page) -> Any:
+    return page.get(tiff.PHOTOMETRIC_INTERPRETATION)
+
+
+def _is_preview(page: Page) -> bool:
+    return bool(page.get(_SUBFILE_TYPE, 0) & 1)
+
+
+def _has_planes(page: Page, pages: list[Page]) -> bool:
+    stated = _CHANNELS.search(str(page.get(tiff.IMAGEDESCRIPTION, "")))
+    if page.get(tiff.SAMPLESPERPIXEL, 1) > 2 or (stated and (stated[1] or stated[2]) != "1"):
+        return True
+    tags = (tiff.IMAGEWIDTH, tiff.IMAGELENGTH, tiff.PHOTOMETRIC_INTERPRETATION)
+    return sum(all(other.get(tag) == page.get(tag) for tag in tags) for other in pages) in (3, 4)
+
+
+def _white(page: Page) -> int | None:
+    if _values(page, tiff.BITSPERSAMPLE)[:1] == (12,):
+        return 4095
+    stated = _values(page, _MAX_SAMPLE) or _values(page, _S_MAX_SAMPLE)
+    shown = re.search(r"^max=(\d{1,5})\b", str(page.get(tiff.IMAGEDESCRIPTION, "")), re.MULTILINE)
+    return int(max(stated)) if stated else int(shown[1]) if shown else None  # the last is ImageJ's
+
+
+def _samples(page: Page) -> str:
+    form = {2: "signed", 3: "floating-point"}.get((*_values(page, tiff.SAMPLEFORMAT), 1)[0], "")
+    bits = (*_values(page, tiff.BITSPERSAMPLE), 1)[0]
+    return " ".join(f"{page.get(tiff.SAMPLESPERPIXEL, 1)} {form} samples of {bits} bits".split())
