@@ -50,8 +50,7 @@ _BRADFORD = np.array(
 )
 _HDR = ("PQ", "HLG")
 _PAPER_WHITE = 203  # cd/m², where ITU-R BT.2408 puts white in HDR
-_KNEE = 0.8  # of white; brighter HDR light is compressed
-_BT2020_LUMINANCE = np.array([[0.2627, 0.678, 0.0593]], np.float32)
+_KNEE = 0.85  # of white; brighter HDR light is compressed
 _SPACES = {"RGB": "RGB ", "L": "GRAY", "CMYK": "CMYK"}
 _PIXELS_AT_ONCE = 1 << 18
 
@@ -123,9 +122,6 @@ class _Matrix:
 
     def _convert(self, pixels: Pixels) -> Pixels:
         light = _linear(self.curve, np.iinfo(pixels.dtype).max).take(pixels)
-        if self.curve == "HLG":  # from the scene's light to a screen's of 1,000 cd/m² (BT.2100)
-            gain = cv2.transform(light, _BT2020_LUMINANCE).reshape(*light.shape[:2], 1) ** 0.2
-            light *= gain * np.float32(1000 / _PAPER_WHITE)
         light = cv2.transform(light, self.matrix)
         if self.curve in _HDR:  # all three channels alike, which keeps the hue
             peak = np.maximum(np.maximum(light[..., :1], light[..., 1:2]), light[..., 2:])
@@ -147,6 +143,8 @@ def _linear(curve: Curve, white: int) -> NDArray[np.float32]:
     elif curve == "HLG":
         upper = (np.exp((value - 0.55991073) / 0.17883277) + 0.28466892) / 12
         light = np.where(value <= 0.5, value**2 / 3, upper)
+        # On a screen of 1,000 cd/m², with the system's gamma for each channel alike.
+        light = light**1.2 * 1000 / _PAPER_WHITE
     else:
         light = value ** float(curve)
     return light.astype(np.float32)

@@ -26,7 +26,11 @@ _REORDERING = 16  # the most stills that a codec may show out of their order
 _LONGEST_HOLE = 100_000  # stills
 _TIMEOUT = 10  # seconds of silence from a camera
 _HDR = (16, 18)
-_EXACT = Interpolation.BILINEAR | Interpolation.ACCURATE_RND
+# FFmpeg's quick conversion is a level or two too dark. With 16 bits, full chroma can lose green.
+_FLAGS = {
+    "rgb24": Interpolation.AREA | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT,
+    "rgb48le": Interpolation.AREA | Interpolation.ACCURATE_RND,
+}
 # From the signs of a display matrix's a, b, c and d, to EXIF's orientation.
 _ORIENTATIONS = {
     (-1, 0, 0, 1): 2,
@@ -59,16 +63,21 @@ class VideoStill(Undecoded):
         if not hasattr(_thread, "reformatter"):
             _thread.reformatter = VideoReformatter()
         layout = "rgb48le" if frame.color_trc in _HDR and not self.profile else "rgb24"
+        width = max(1, round(frame.width * self.pixel_aspect))
         try:
             rgb = _thread.reformatter.reformat(
-                frame, format=layout, interpolation=_EXACT, dst_color_range="JPEG", threads=1
+                frame,
+                *fit.size(width, frame.height),
+                layout,
+                interpolation=_FLAGS[layout],
+                dst_color_range="JPEG",
+                threads=1,
             )
         except av.FFmpegError as error:
             raise ImageError(
                 f"the video's colours are not supported ({frame.format.name}, matrix "
                 f"{frame.colorspace} of ITU-T H.273): export it as H.264 in BT.709"
             ) from error
-        width = max(1, round(frame.width * self.pixel_aspect))
         return Raster(rgb.to_ndarray(), width, frame.height, to_srgb, self.orientation)
 
 
