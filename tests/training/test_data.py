@@ -84,10 +84,11 @@ def test_a_manifest_from_excel_reads_as_the_clean_one(tmp_path):
         ("image,group,split\na.png,g,train\nb.png,g,test", "group 'g' is in both train and test"),
         ("image,group,split\na.png,g,train\n./a.png,h,val", "a.png is in both train and val"),
         ("image,split\na.png,train\nb.png,", "line 3: the split is ''"),
-        ("image\nmissing.png", "line 2: the image 'missing.png' is not a file"),
+        ("image\nmissing.png", "line 2 names no file that exists.*'missing.png'"),
         ("image,MEL,NV\na.png,1,1", "line 2: the class columns must hold one 1"),
         ("image,MEL,NV\na.png,10,0", "line 2: the class columns must hold one 1"),
-        ("label\nMEL", "lists no images"),
+        ("label\nMEL", "none is named image: give --column image=NAME with one of label"),
+        ("image,label", "lists no images"),
     ],
 )
 def test_a_wrong_manifest_is_refused_with_its_cause(manifest, cause, tmp_path):
@@ -208,7 +209,7 @@ def test_patients_stay_whole_and_their_rare_class_reaches_every_split(tmp_path):
     files["manifest.csv"] = "\n".join(["Image,Diagnosis,Patient ID", *rows])
     samples = load_dataset(lay_out(tmp_path, files)).samples
     assert len({(s.group, s.split) for s in samples}) == 40
-    assert Counter(s.split for s in samples if s.label == "melanoma") == {
+    assert Counter(s.split for s in samples if s.label == "MEL") == {
         "train": 5,
         "val": 1,
         "test": 2,
@@ -221,7 +222,7 @@ def test_a_folder_keeps_its_tables_split_and_its_own_name_and_follows_links(tmp_
     (tmp_path / "set/images").symlink_to(tmp_path / "far")
     (tmp_path / "set/loop").symlink_to(tmp_path / "set")
     assert [(s.label, s.split) for s in load_dataset(tmp_path / "set").samples] == [
-        ("Nevus", "test")
+        ("NV", "test")
     ] * 2
     official = (tmp_path / "far").rename(tmp_path / "ISIC-2017_Test_v2_Data")
     assert {s.split for s in load_dataset(official).samples} == {"test"}

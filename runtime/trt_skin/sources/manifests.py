@@ -144,19 +144,23 @@ class FileFinder:
         return index
 
 
-def read_manifest(
-    path: Source, glossary: Glossary = NO_GLOSSARY, finder: FileFinder | None = None
-) -> Manifest:
-    """Read a table of images, or a list with one path to a line.
-
-    A `finder` stands for a folder of several tables, of which each has only some of the columns.
-    """
+def read_manifest(path: Source, glossary: Glossary = NO_GLOSSARY) -> Manifest:
+    """Read a table of images, or a list with one path to a line."""
     path = os.fspath(path)
     table = _image_table(path, glossary)
-    if finder is None:
-        glossary.check(path, table.columns)
+    glossary.check(path, table.columns)
+    finder = FileFinder(_pictures_near(os.path.dirname(path)))
+    manifest = manifest_of(path, table, glossary, finder)
+    if key := manifest.roles.get("label"):
+        for entry in manifest.entries if glossary.labels else ():
+            label = glossary.mapped(entry.cells[key])
+            entry.cells[key] = entry.cells[key] if label is None else label
+    return manifest
+
+
+def manifest_of(path: str, table: Table, glossary: Glossary, finder: FileFinder) -> Manifest:
+    """Give roles to the columns of a `table` that has one for images, and find its files."""
     folder = os.path.dirname(path)
-    finder = finder or FileFinder(_pictures_near(folder))
     present = {role: [n for n in glossary.names(role) if n in table.columns] for role in COLUMNS}
     roles = {role: names[0] for role, names in present.items() if names}
     roles["image"] = _image_column(table, present["image"], folder, finder)
@@ -172,8 +176,6 @@ def read_manifest(
             found = finder.find(written, folder, anywhere)
         except TableError as error:
             cause = f"is ambiguous, as {error}"
-        if "label" in roles and (label := glossary.mapped(cells[roles["label"]])) is not None:
-            cells = cells | {roles["label"]: label}
         error_text = None if found else f"{path}, line {row.line} {cause}"
         return Entry(row.line, written, found, error_text, cells, lesion, patient)
 
@@ -227,14 +229,14 @@ def _image_table(path: str, glossary: Glossary) -> Table:
         table = read_table(path, [name for role in COLUMNS for name in glossary.names(role)])
         if any(name in table.columns for name in images):
             return table
-        titles = list(table.columns.values())
+        titles, lines = list(table.columns.values()), None
     except NoHeaderError as error:
-        titles = error.titles
+        titles, lines = error.titles, read_list(path)
     if "image" in glossary.columns:
         raise _no_column(path, glossary.columns["image"], dict(enumerate(titles)))
-    if (lines := read_list(path)) is None:
+    if lines is None:
         raise TableError(
-            f"{path} has several columns, but none is named image: "
+            f"{path} has columns, but none is named image: "
             f"give --column image=NAME with one of {some(titles, 30)}"
         )
     return Table({"image": "image"}, [Row(line, {"image": cell}) for line, cell in lines])

@@ -1,83 +1,135 @@
-"""A data set: what `train`, `export` and `evaluate` take as DATA."""
+"""A data set: what `train`, `export`, `refit` and `evaluate` take as DATA."""
 
 import hashlib
 import json
-from collections import Counter
-from collections.abc import Iterable
-from dataclasses import dataclass, replace
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
 from trt_skin.errors import TrtSkinError
-from trt_skin_training.data.challenges import read_challenge
-from trt_skin_training.data.labels import HAM10000_CLASSES
-from trt_skin_training.data.manifest import read_manifest
+from trt_skin.sources.manifests import COLUMNS, NO_GLOSSARY, Glossary, describe_columns
+from trt_skin.sources.tables import TableError, column_key, some
+from trt_skin_training.data import labels, layouts
+from trt_skin_training.data.layouts import Layout, Listed, cell_for, class_columns
 from trt_skin_training.data.samples import Sample
-from trt_skin_training.data.splits import hold_out, refuse_leaks, with_val
+from trt_skin_training.data.splits import SPLIT_NAMES, hold_out, refuse_leaks, with_val
 
 _RANKS = {"train": 0, "val": 1, "test": 2}
+_CODES = {code.lower(): code for code in [*labels.HAM10000_CLASSES, "AK", "SCC", "UNK"]}
+_ISIC_2017 = {"melanoma": "MEL", "seborrheic_keratosis": "BKL"}  # neither means a nevus
+_BROAD = "diagnosis_2"  # isic-cli's: "Benign epidermal proliferations" is no diagnosis
 
 
 @dataclass(frozen=True)
 class Dataset:
     name: str
     samples: list[Sample]
+    sources: list[str] = field(default_factory=list)  # lines on its tables and their columns
+    ignored: Counter[str] = field(default_factory=Counter)  # how many of what
+    cut_by_us: bool = False  # it came with no split
+    columns: list[str] = field(default_factory=list)  # their titles
 
     def summary(self) -> dict[str, Any]:
         """What a checkpoint records of its data. It names no file or folder above the set's own."""
-        listing = sorted((s.image.name, s.label or "", s.split) for s in self.samples)
+        listing = sorted(
+            (s.image.name, s.written_label or s.label or "", s.split) for s in self.samples
+        )
         return {
             "name": self.name,
             "images": dict(sorted(Counter(sample.split for sample in self.samples).items())),
             "listing": hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:16],
         }
 
+    def describe(self) -> Iterator[str]:
+        """What was understood, to be shown before the work starts."""
+        samples = self.samples
+        masks, groups = sum(bool(s.mask) for s in samples), len({s.group for s in samples})
+        yield some([self.name]) + f": {len(samples):,} images in {groups:,} groups, {masks:,} masks"
+        yield from self.sources
+        yield from _describe_labels(samples)
+        if stated := Counter(s.malignant for s in samples if s.malignant is not None):
+            yield f"  stated   malignant {stated[True]:,}, benign {stated[False]:,}"
+        splits = Counter(sample.split for sample in samples)
+        counts = ", ".join(f"{name} {splits[name]:,}" for name in _RANKS if splits[name])
+        yield f"  splits   {counts}" + " (it has none of its own)" * self.cut_by_us
+        for what, count in (+self.ignored).items():
+            yield f"  ignored  {count:,} {what}"
 
-def load_dataset(path: Path) -> Dataset:
-    """Read a manifest, a folder that holds `manifest.csv`, or a public set's own folder."""
+    def advice(self, role: str) -> str:
+        """What to do when no image has a mask, or a label."""
+        if self.columns:
+            return f"give --column {role}=NAME with one of {some(self.columns, 30)}"
+        folders = "a masks folder" if role == "mask" else "a folder for each class"
+        return f"add a table, or {folders}"
+
+    def with_val(self) -> "Dataset":
+        return replace(self, samples=_cut(self.samples, with_val))
+
+
+def load_dataset(
+    path: Path,
+    glossary: Glossary = NO_GLOSSARY,
+    classes: Sequence[str] = (),
+    also: Iterable[str] = (),
+) -> Dataset:
+    """Read a table or a folder. A label that means one of `classes` takes that one's name.
+
+    Columns in `also` that a manifest lacks are looked for in the tables beside it.
+    """
     if (path / "manifest.csv").is_file():
         path /= "manifest.csv"
-    samples = read_challenge(path) if path.is_dir() else read_manifest(path)
-    samples = _one_spelling(samples, {})
-    if not any(sample.split for sample in samples):
-        samples = hold_out(samples, ("val", "test"))
-    refuse_leaks(samples, path)
+    if path.is_dir():
+        layout = layouts.from_folder(path, glossary)
+    else:
+        layout = layouts.from_table(path, glossary, also)
     absolute = path.resolve()
     name = absolute.parent.name if path.name == "manifest.csv" else absolute.stem
-    return Dataset(name, [replace(sample, dataset=name) for sample in samples])
+    samples = _samples(layout, glossary, classes, name)
+    if not samples:
+        raise TrtSkinError(f"{path} has no dermoscopy: give --column type= to take every image")
+    _refuse_lost_labels(layout, samples, glossary, path)
+    # A download of the training part alone has no split yet.
+    given = {"val", "test"} if path.is_dir() else set(_RANKS)
+    if cut := not any(sample.split in given for sample in samples):
+        samples = _cut(samples, lambda written: hold_out(written, ("val", "test")))
+    samples = [sample if sample.split else replace(sample, split="train") for sample in samples]
+    refuse_leaks(samples, path)
+    sources = list(_describe_tables(layout, glossary))
+    return Dataset(name, samples, sources, layout.ignored, cut, list(layout.columns.values()))
 
 
-def load_for_training(paths: Iterable[Path]) -> list[Dataset]:
+def load_for_training(
+    paths: Iterable[Path], glossary: Glossary = NO_GLOSSARY, classes: Sequence[str] = ()
+) -> list[Dataset]:
     """Data sets that each have a `val` split, and of which none learns what another holds out."""
     spellings: dict[str, str] = {}
-    datasets = [
-        replace(dataset, samples=with_val(_one_spelling(dataset.samples, spellings)))
-        for dataset in map(load_dataset, paths)
-    ]
+    datasets = [load_dataset(path, glossary, classes).with_val() for path in paths]
     rank: Counter[object] = Counter()  # the public sets share many images
     for sample in (sample for dataset in datasets for sample in dataset.samples):
         rank[sample.identity] = max(rank[sample.identity], _RANKS[sample.split])
     kept = []
     for dataset in datasets:
         leaking = {s.group for s in dataset.samples if _RANKS[s.split] < rank[s.identity]}
-        kept.append(
-            replace(dataset, samples=[s for s in dataset.samples if s.group not in leaking])
-        )
+        samples = [
+            replace(s, label=s.label and spellings.setdefault(column_key(s.label), s.label))
+            for s in dataset.samples
+            if s.group not in leaking
+        ]
+        lost = Counter({"images that another set holds out": len(dataset.samples) - len(samples)})
+        kept.append(replace(dataset, samples=samples, ignored=dataset.ignored + lost))
     return kept
 
 
-def _one_spelling(samples: list[Sample], spellings: dict[str, str]) -> list[Sample]:
-    """Make "Benign" and "benign" one class."""
-    return [
-        replace(s, label=spellings.setdefault(s.label.lower(), s.label)) if s.label else s
-        for s in samples
-    ]
-
-
 def select(
-    datasets: Iterable[Dataset], split: str, having: Literal["image", "mask", "label"]
+    datasets: Sequence[Dataset], split: str, having: Literal["image", "mask", "label"]
 ) -> list[Sample]:
     samples = [s for d in datasets for s in d.samples if s.split == split and getattr(s, having)]
+    if datasets and not any(getattr(s, having) for d in datasets for s in d.samples):
+        raise TrtSkinError(f"no image has a {having}: {datasets[0].advice(having)}")
     if not samples:
         raise TrtSkinError(
             f"no image in the '{split}' split has a {having}: add some, or check the "
@@ -88,10 +140,143 @@ def select(
 
 def class_names(train: list[Sample], val: list[Sample]) -> list[str]:
     """The training labels: HAM10000's in the challenge's order, then any others by name."""
-    labels, split = {sample.label or "" for sample in train}, val[0].split
-    if unseen := sorted({sample.label or "" for sample in val} - labels):
+    names, split = {sample.label or "" for sample in train}, val[0].split
+    if unseen := sorted({sample.label or "" for sample in val} - names):
         raise TrtSkinError(f"the label '{unseen[0]}' is in {split} but not in train: add it there")
-    if len(labels) < 2 or len({sample.label for sample in val}) < 2:
+    if len(names) < 2 or len({sample.label for sample in val}) < 2:
         raise TrtSkinError(f"train and {split} each need two or more classes: add labelled images")
-    known = [name for name in HAM10000_CLASSES if name in labels]
-    return known + sorted(labels - set(known))
+    known = [name for name in labels.HAM10000_CLASSES if name in names]
+    return known + sorted(names - set(known))
+
+
+def _cut(samples: list[Sample], cut: Callable[[list[Sample]], list[Sample]]) -> list[Sample]:
+    """By the labels as written, so that neither `--map` nor a bundle's classes move an image."""
+    done = cut([replace(s, label=s.written_label or s.label) for s in samples])
+    return [replace(sample, split=d.split) for sample, d in zip(samples, done, strict=True)]
+
+
+def _samples(layout: Layout, glossary: Glossary, classes: Sequence[str], name: str) -> list[Sample]:
+    one_hot = class_columns(layout.columns, glossary)
+    written_as: dict[str, str] = dict(_CODES)  # "Benign" and "benign" are one class
+    spellings: dict[str, str] = {}
+
+    @cache
+    def label_for(written: str) -> str | None:
+        new = glossary.mapped(written)
+        kept = new and column_key(new) == column_key(written)  # OLD=OLD shields it from our names
+        label = new if kept else labels.label_for(written if new is None else new, classes)
+        return spellings.setdefault(column_key(label), label) if label else None
+
+    samples = []
+    for item in layout.images:
+        if not layouts.is_dermoscopy(item.cells, glossary):
+            layout.ignored["images that are not dermoscopy, by their type"] += 1
+            continue
+        written = _written_label(item, glossary, one_hot, layout.columns)
+        written = written_as.setdefault(written.lower(), written)
+        groups = (cell_for(role, item.cells, glossary) for role in ("group", "patient", "lesion"))
+        sample = Sample(
+            image=item.image,
+            mask=item.mask,
+            label=label_for(written),
+            group=next(filter(None, groups), item.group),
+            split=_split(item, glossary),
+            dataset=name,
+            columns=item.cells,
+            written_label=written or None,
+            malignant=_malignant(item, glossary, layout.ignored),
+        )
+        samples.append(sample)
+    if any(sample.label for sample in samples):
+        return samples
+    binary = {None: None, False: label_for(labels.BENIGN), True: label_for(labels.MALIGNANT)}
+    return [
+        replace(s, label=binary[s.malignant], written_label=binary[s.malignant]) for s in samples
+    ]
+
+
+def _written_label(
+    item: Listed, glossary: Glossary, one_hot: list[str], titles: dict[str, str]
+) -> str:
+    cells = item.cells
+    for key in glossary.names("label"):
+        if cells.get(key) and (
+            key != _BROAD or "label" in glossary.columns or labels.diagnosis_of(cells[key])
+        ):
+            return cells[key]
+    values = {key: re.sub(r"[.,]0*$", "", cells[key]).lower() for key in one_hot if key in cells}
+    marked = [key for key, value in values.items() if value not in ("", "0", "false")]
+    if len(marked) > 1 or any(values[key] not in ("1", "true") for key in marked):
+        raise TableError(f"{item.where}: the class columns must hold one 1 and otherwise 0")
+    if values.keys() == _ISIC_2017.keys() and any(values.values()):
+        return _ISIC_2017[marked[0]] if marked else "NV"
+    return titles[marked[0]] if marked else item.label
+
+
+def _malignant(item: Listed, glossary: Glossary, ignored: Counter[str]) -> bool | None:
+    cell = cell_for("malignant", item.cells, glossary)
+    stated = labels.stated_malignancy(cell)
+    if stated is None and cell:
+        stated = labels.stated_malignancy(glossary.mapped(cell) or "")
+        ignored["cells that say neither benign nor malignant"] += stated is None
+    return stated
+
+
+def _split(item: Listed, glossary: Glossary) -> str:
+    if not (cell := cell_for("split", item.cells, glossary)):
+        return item.split
+    if split := SPLIT_NAMES.get(cell.lower()) or SPLIT_NAMES.get(glossary.mapped(cell) or ""):
+        return split
+    raise TableError(
+        f"{item.where}: the split is '{some([cell])}': write train, val or test, or give --map"
+    )
+
+
+def _refuse_lost_labels(
+    layout: Layout, samples: list[Sample], glossary: Glossary, path: Path
+) -> None:
+    """Masks alone are enough to go on, so labels that were not understood would pass unnoticed."""
+    if any(sample.label for sample in samples) or not glossary.names("label"):
+        return
+    if layout.unread:
+        raise TableError(layout.unread[0])
+    columns = some(layout.columns.values(), 30)
+    for key, title in layout.columns.items():
+        cells = [cell for sample in samples[:1000] if (cell := sample.columns.get(key))]
+        diagnoses = sum(bool(labels.diagnosis_of(glossary.mapped(c) or c)) for c in cells)
+        if cells and 2 * diagnoses >= len(cells):
+            raise TableError(
+                f"{path} has no column named label, but '{title}' holds diagnoses: give "
+                f"--column label=NAME with one of {columns}, or --column label= for none"
+            )
+
+
+def _describe_tables(layout: Layout, glossary: Glossary) -> Iterator[str]:
+    if layout.tables:
+        yield f"  tables   {some(layout.tables)}"
+    roles = {role: [k for k in glossary.names(role) if k in layout.columns] for role in COLUMNS}
+    roles["image"] = layout.image_columns
+    roles["label"] += class_columns(layout.columns, glossary)
+    yield from describe_columns(layout.columns, roles)
+    if any(item.label for item in layout.images):
+        yield "  classes  from the folders' names"
+
+
+def _describe_labels(samples: list[Sample]) -> Iterator[str]:
+    counts = Counter(sample.label for sample in samples if sample.label)
+    if not counts:
+        yield "  labels   none found: --column label=NAME names their column"
+        return
+    spellings: dict[str | None, dict[str, None]] = defaultdict(dict)
+    for sample in samples:
+        if sample.written_label and sample.written_label != sample.label:
+            spellings[sample.label][sample.written_label] = None
+    rows = [(some([label]), count, spellings[label]) for label, count in counts.most_common(30)]
+    if unlabelled := len(samples) - counts.total():
+        rows.append(("(none)", unlabelled, spellings[None]))
+    width = max(len(label) for label, _, _ in rows)
+    for place, (label, count, written) in enumerate(rows):
+        origin = f"  from {some(written, 4)}" if written else ""
+        yield f"  {'' if place else 'labels':<8} {label:<{width}} {count:>7,}{origin}"
+    if len(counts) > 30:
+        yield f"           and {len(counts) - 30:,} more"

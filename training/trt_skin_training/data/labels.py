@@ -1,57 +1,144 @@
-"""Labels and groups in a table's row, in the forms that manifests and the public sets use."""
+"""Diagnoses as people and the public sets spell them, and which of them are malignant."""
 
 import re
-from collections.abc import Sequence
-from pathlib import Path
+from collections.abc import Iterable, Sequence
+from functools import lru_cache
 
+from trt_skin.bundle import DIAGNOSES
 from trt_skin.errors import TrtSkinError
-from trt_skin.outputs import isic
-from trt_skin.sources.tables import Row, TableError
+from trt_skin.sources.tables import column_key, folded
+from trt_skin_training.data.samples import Sample
 
-HAM10000_CLASSES = isic.CLASSES
+HAM10000_CLASSES = tuple(DIAGNOSES)
+BENIGN, MALIGNANT = "benign", "malignant"
 
-_MALIGNANT = {"mel", "bcc", "akiec", "scc", "malignant"}
-_BENIGN = {"nv", "bkl", "df", "vasc", "benign"}
-_ONE_HOT = {name.lower(): name for name in [*HAM10000_CLASSES, "AK", "SCC", "UNK"]}
-_ISIC_2017 = {"melanoma": "MEL", "seborrheic_keratosis": "BKL"}  # neither means a nevus
+# Names that mean the whole of a diagnosis. The last three are in none of HAM10000's classes.
+_SYNONYMS = {
+    "MEL": "melanoma, malignant melanoma",
+    "NV": "nev, nevus, melanocytic nevus, benign nevus, mole",
+    "BCC": "basal cell carcinoma, basal cell cancer, basalioma",
+    "AKIEC": "ak, ack, actinic keratosis, solar keratosis, solar actinic keratosis, "
+    "actinic keratosis intraepithelial carcinoma, actinic keratosis bowen disease",
+    "BKL": "sk, sek, seborrheic keratosis, benign keratosis, benign keratosis like lesion, "
+    "pigmented benign keratosis",
+    "DF": "dermatofibroma",
+    "VASC": "vascular, vascular lesion, vascular skin lesion",
+    "SCC": "sccka, squamous cell carcinoma",
+    BENIGN: "non malignant, not malignant",
+    MALIGNANT: "",
+}
+# Narrower names, as HAM10000 sorts them.
+_KINDS = {
+    "MEL": "lentigo maligna, lentigo maligna melanoma, "
+    "malignant melanocytic proliferation melanoma",
+    "AKIEC": "bowen, bowen disease, intraepithelial carcinoma, squamous cell carcinoma in situ, "
+    "scc in situ",
+    "BKL": "solar lentigo, lichen planus like keratosis, lplk, lichenoid keratosis",
+    "VASC": "angioma, hemangioma, cherry angioma, angiokeratoma, pyogenic granuloma",
+    "SCC": "keratoacanthoma",
+}
+# Diagnoses with no class, of which only the malignancy is known.
+_OTHERS = {
+    False: "ben oth, inf, lentigo, lentigo simplex, ink spot lentigo, melanosis, scar, wart, "
+    "verruca, cafe au lait macule, sebaceous hyperplasia",
+    True: "mal oth, merkel cell carcinoma, kaposi sarcoma",
+}
+# Words that narrow a diagnosis without doubting it. Any other, such as "not", leaves it unknown.
+_QUALIFIERS = re.compile(
+    r"\b(?:in situ|invasive|nos|metastasis|metastatic|nodular|superficial|spreading|acral|"
+    r"lentiginous|amelanotic|pigmented|cutaneous|blue|clark|combined|compound|congenital|dermal|"
+    r"intradermal|junctional|recurrent|reed|spitz|dysplastic|atypical|common|halo|melanocytic|"
+    r"(?:less than |more than )?[\d ]+(?:to [\d ]+)?mm)\b"
+)
+_SPELLINGS = {"naev": "nev", "seborrhoeic": "seborrheic", "haem": "hem", "'s": "", "’s": ""}  # noqa: RUF001
+_PLURALS = {"nevi": "nevus", "keratoses": "keratosis", "bowens": "bowen", "moles": "mole"}
+_NO_LABEL = {"", "unknown", "unk", "na", "n/a", "#n/a", "nan", "null", "?", "-", "unlabeled"}
+_IS_MALIGNANT = {
+    **dict.fromkeys(["MEL", "BCC", "AKIEC", "SCC", MALIGNANT], True),
+    **dict.fromkeys(["NV", "BKL", "DF", "VASC", BENIGN], False),
+}
+_ANSWERS = {
+    **dict.fromkeys(["1", "1.0", "1,0", "true", "yes", "y"], True),
+    **dict.fromkeys(["0", "0.0", "0,0", "false", "no", "n"], False),
+}
 
 
-def label_of(row: Row, table: Path) -> str | None:
-    """The `label`, `dx` or `diagnosis` cell, or the one-hot column that is set."""
-    cells = row.cells
-    if written := cells.get("label") or cells.get("dx") or cells.get("diagnosis"):
-        return _ONE_HOT.get(written.lower(), written)
-    if _ISIC_2017.keys() <= cells.keys():
-        return _marked(row, _ISIC_2017, table) or "NV"
-    columns = {key: name for key, name in _ONE_HOT.items() if key in cells}
-    return _marked(row, columns, table) if len(columns) > 1 else None
+def _by_name[T](table: dict[T, str]) -> dict[str, T]:
+    return {name: key for key, names in table.items() for name in names.split(", ") if name}
 
 
-def group_of(cells: dict[str, str]) -> str:
-    names = ("group", "patient_id", "patient", "lesion_id", "lesion")
-    return next((cells[name] for name in names if cells.get(name)), "")
+_WHOLE = _by_name(_SYNONYMS) | {code.lower(): code for code in _SYNONYMS}
+_ANY = _WHOLE | _by_name(_KINDS)
+_OTHER = _by_name(_OTHERS)
 
 
-def malignant_among(classes: list[str], named: Sequence[str] = ()) -> list[str]:
-    """The classes that the user named, or else those that the public sets count as malignant."""
-    known = {name.lower() for name in classes}
-    wanted = {name.lower() for name in named}
-    if unknown := [name for name in named if name.lower() not in {*known, "none"}]:
-        raise TrtSkinError(f"there is no class '{unknown[0]}': choose from {', '.join(classes)}")
-    if not wanted and not known <= _MALIGNANT | _BENIGN:
-        raise TrtSkinError(
-            f"which of {', '.join(classes)} are malignant? Give --malignant CLASS for each, "
-            "or --malignant none"
-        )
-    wanted = wanted or _MALIGNANT
-    return [name for name in classes if name.lower() in wanted]
+@lru_cache(4096)
+def diagnosis_of(label: str) -> str | None:
+    """The code, such as MEL, that an ordinary spelling stands for."""
+    return _ANY.get(_plain(label)) or _ANY.get(_unqualified(label))
 
 
-def _marked(row: Row, columns: dict[str, str], table: Path) -> str | None:
-    values = {name: re.sub(r"[.,]0*$", "", row.cells[key]) for key, name in columns.items()}
-    marked = [name for name, value in values.items() if value not in ("", "0")]
-    if len(marked) > 1 or any(values[name] != "1" for name in marked):
-        raise TableError(
-            f"{table}, line {row.line}: the class columns must hold one 1 and otherwise 0"
-        )
-    return marked[0] if marked else None
+def malignancy_of(label: str | None) -> bool | None:
+    if not label:
+        return None
+    code = diagnosis_of(label)
+    return _IS_MALIGNANT[code] if code else _OTHER.get(_unqualified(label))
+
+
+def stated_malignancy(cell: str) -> bool | None:
+    """What a cell of the `malignant` column says."""
+    return _ANSWERS.get(cell.lower(), malignancy_of(cell))
+
+
+def class_among(label: str, classes: Sequence[str]) -> str | None:
+    """The class of that name or, failing that, the one whose name means the label's diagnosis."""
+    if own := [name for name in classes if column_key(name) == column_key(label)]:
+        return own[0]
+    code = diagnosis_of(label)
+    alike = [name for name in classes if code and _WHOLE.get(_plain(name)) == code]
+    return alike[0] if len(alike) == 1 else None
+
+
+def label_for(written: str, classes: Sequence[str]) -> str | None:
+    """A label as a bundle with these `classes` has it, or else as the public sets do."""
+    if name := class_among(written, classes):
+        return name
+    return None if written.lower() in _NO_LABEL else diagnosis_of(written) or written
+
+
+def malignant_among(
+    classes: list[str], named: Sequence[str] = (), samples: Iterable[Sample] = ()
+) -> list[str]:
+    """The classes that the user named, or else those that are known or stated to be malignant."""
+    if named:
+        wanted = {name: class_among(name, classes) for name in named}
+        if unknown := [name for name in named if not wanted[name] and name.lower() != "none"]:
+            raise TrtSkinError(
+                f"there is no class '{unknown[0]}': choose from {', '.join(classes)}"
+            )
+        return [name for name in classes if name in wanted.values()]
+    stated = {(s.label, s.malignant) for s in samples if s.malignant is not None}
+    malignant = []
+    for name in classes:
+        answers = {answer for label, answer in stated if label == name}
+        answer = answers.pop() if len(answers) == 1 else malignancy_of(name)
+        if answer is None:
+            raise TrtSkinError(
+                f"which of {', '.join(classes)} are malignant? Give --malignant CLASS for each, "
+                "or --malignant none"
+            )
+        malignant += [name] * answer
+    return malignant
+
+
+def _plain(label: str) -> str:
+    text = folded(label)
+    for old, new in _SPELLINGS.items():
+        text = text.replace(old, new)
+    text = re.sub(r"(oma|lesion|proliferation)s\b", r"\1", text.replace("_", " "))
+    words = re.findall(r"\w+|[?/]", text)
+    return " ".join(_PLURALS.get(word, word) for word in words if word not in ("or", "and"))
+
+
+def _unqualified(label: str) -> str:
+    return " ".join(_QUALIFIERS.sub("", _plain(label[:200])).split())

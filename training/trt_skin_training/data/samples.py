@@ -5,6 +5,8 @@ import re
 from dataclasses import dataclass, field
 from pathlib import Path
 
+_ISIC_NAME = re.compile(r"ISIC_(\d+)(?:_downsampled)?(?:_jpe?g\.rf\..+)?", re.IGNORECASE)
+
 
 @dataclass(frozen=True)
 class Sample:
@@ -16,10 +18,12 @@ class Sample:
     dataset: str = ""
     columns: dict[str, str] = field(default_factory=dict)  # everything that its table says
     view: int = 0  # which of `flips.flipped`'s views of the image this is
+    written_label: str | None = None  # before `--map`, and before "melanoma" became MEL
+    malignant: bool | None = None  # where a column of its own says so
 
     @property
     def isic_number(self) -> int | None:
-        match = re.fullmatch(r"ISIC_(\d+)(_downsampled)?", self.image.stem, re.IGNORECASE)
+        match = _ISIC_NAME.fullmatch(self.image.stem)
         return int(match[1]) if match else None
 
     @property

@@ -1,17 +1,76 @@
-"""Which of the ISIC Archive's images a bundle has learnt from, so that none is scored as new.
+"""Which images a bundle has learnt from, so that none of them is scored as new.
 
-The public sets overlap, and everyone splits them differently. No other image is recorded.
+A fingerprint is 128 bits: the signs of fixed random sums over an image's fine texture, in grey and
+with its contrast levelled. Resizing and saving change few of them. They hold no colour, brightness
+or name, and are far too few to draw a picture from.
 """
 
 import base64
+import hashlib
 import zlib
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from functools import cache
 from itertools import accumulate, pairwise
+from pathlib import Path
 from typing import Any
 
+import cv2
+import numpy as np
+from numpy.typing import NDArray
+from tqdm import tqdm
+
+from trt_skin.bundle import Bundle
+from trt_skin.errors import BundleError
+from trt_skin.files import write_atomically
+from trt_skin_training.data.dataset import Dataset
+from trt_skin_training.data.frames import frame_of
 from trt_skin_training.data.samples import Sample
 
 KEY = "isic_images_seen"
+PUBLIC = "public-images.fingerprints"  # hashed in model.json
+PRIVATE = "your-images.fingerprints"  # not hashed, so that it can be deleted
+
+# These define the files' format: a change to any of them needs another header.
+_HEADER = b"trt-skin fingerprints 1\n"
+_BITS, _SIDE = 128, 64
+_BAND = (4, 24)  # of cosine frequencies: lower ones are alike in all lesions, higher ones fragile
+
+_NEAR = 24  # bits that two copies of one picture may differ in
+_AT_ONCE = 64
+
+type Prints = NDArray[np.uint8]  # [N, 16]
+
+
+def write(
+    folder: Path, samples: Sequence[Sample], bases: Sequence[Bundle] = (), public: bool = False
+) -> None:
+    """Give a bundle's `folder` the fingerprints of `samples`, and those that its `bases` have."""
+    files = {name: [_stored(base, name) for base in bases] for name in (PUBLIC, PRIVATE)}
+    files[PUBLIC if public else PRIVATE] += _each(lambda s: _prints([_grey(s)]), samples)
+    for name, parts in files.items():
+        if any(map(len, parts)):
+            # Sorted, so that their order says nothing of the images'.
+            prints = np.unique(np.concatenate(parts), axis=0)
+            write_atomically(folder / name, _HEADER + prints.tobytes())
+
+
+def learnt_from(
+    bundles: Sequence[Bundle], dataset: Dataset, samples: Sequence[Sample]
+) -> list[bool]:
+    """Whether any of the bundles learnt from each of the data set's `samples`.
+
+    An image is known by its content, by its ISIC number, or by the listing of its whole data set.
+    """
+    records = [bundle.metadata.training for bundle in bundles]
+    numbers = set().union(*map(seen_in, records))
+    listed = _listed_in(records, dataset)
+    stored = np.concatenate([_stored(b, name) for b in bundles for name in (PUBLIC, PRIVATE)])
+    alike = _has_copy(samples, stored) if len(stored) else [False] * len(samples)
+    return [
+        copy or sample.isic_number in numbers or sample.image in listed
+        for sample, copy in zip(samples, alike, strict=True)
+    ]
 
 
 def seen_in(training: dict[str, Any]) -> set[int]:
@@ -26,3 +85,85 @@ def record(samples: Iterable[Sample], earlier: Iterable[dict[str, Any]]) -> dict
     ordered = sorted(numbers.union(*map(seen_in, earlier)))
     steps = " ".join(str(b - a) for a, b in pairwise([0, *ordered]))
     return {KEY: base64.b64encode(zlib.compress(steps.encode())).decode()}
+
+
+def _listed_in(records: list[dict[str, Any]], dataset: Dataset) -> set[Path]:
+    """This still works for a bundle of format 1, and when the fingerprints have been deleted."""
+    stages = [stage for record in records for stage in record.values() if isinstance(stage, dict)]
+    listings = {summary["listing"] for stage in stages for summary in stage.get("data", ())}
+    if (trained := dataset.with_val()).summary()["listing"] not in listings:
+        return set()
+    return {sample.image for sample in trained.samples if sample.split != "test"}
+
+
+def _stored(bundle: Bundle, name: str) -> Prints:
+    path = bundle.verified(name) if name in bundle.metadata.hashes else bundle.folder / name
+    content = path.read_bytes() if path.exists() else _HEADER
+    if not content.startswith(_HEADER) or (len(content) - len(_HEADER)) % (_BITS // 8):
+        raise BundleError(f"{path} is damaged: copy the bundle again, or delete that file")
+    return np.frombuffer(content[len(_HEADER) :], np.uint8).reshape(-1, _BITS // 8)
+
+
+def _has_copy(samples: Sequence[Sample], stored: Prints) -> list[bool]:
+    known, found = _signs(stored).T, []
+    tried = _each(lambda sample: _prints(_views(sample)), samples)
+    for start in range(0, len(tried), _AT_ONCE):
+        part = tried[start : start + _AT_ONCE]
+        agreement = (_signs(np.concatenate(part)) @ known).max(1)
+        firsts = np.cumsum([0, *map(len, part[:-1])])
+        found += (np.maximum.reduceat(agreement, firsts) >= _BITS - 2 * _NEAR).tolist()
+    return found
+
+
+def _each(function: Callable[[Sample], Prints], samples: Sequence[Sample]) -> list[Prints]:
+    pool = ThreadPoolExecutor()
+    try:
+        done = pool.map(function, samples)
+        return list(tqdm(done, "Fingerprints", len(samples), leave=False, disable=None))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _grey(sample: Sample, side: int = _SIDE) -> NDArray:
+    return cv2.cvtColor(frame_of(sample, side).frame.astype(np.float32), cv2.COLOR_RGB2GRAY)
+
+
+def _views(sample: Sample) -> list[NDArray]:
+    """The image turned and mirrored, and also without the bars that pad it to a square."""
+    greys = [_grey(sample)]
+    if any(np.ptp(edges) < 4 for edges in (greys[0][[0, -1]], greys[0][:, [0, -1]])):
+        large = _grey(sample, 8 * _SIDE)
+        differs = np.abs(large - large[0, 0]) > 16
+        rows, columns = (np.flatnonzero(differs.mean(axis) > 0.3) for axis in (1, 0))
+        if len(rows) and len(columns):
+            inside = large[rows[0] : rows[-1] + 1, columns[0] : columns[-1] + 1]
+            greys.append(cv2.resize(inside, (_SIDE, _SIDE), interpolation=cv2.INTER_AREA))
+    return [
+        np.rot90(side, turns) for grey in greys for side in (grey, grey.T) for turns in range(4)
+    ]
+
+
+def _prints(greys: list[NDArray]) -> Prints:
+    def blurred(image: NDArray, sigma: float) -> NDArray:
+        return cv2.GaussianBlur(image, (0, 0), sigma, borderType=cv2.BORDER_REFLECT)
+
+    band, sums = _projection()
+    spectra = []
+    for grey in greys:
+        detail = blurred(grey, 1) - blurred(grey, 2.5)
+        spectra.append(cv2.dct(detail / (blurred(np.abs(detail), 3) + 0.5))[band])
+    # The root keeps a few strong terms, such as a dermatoscope's dark ring, from deciding the bits.
+    return np.packbits((np.sign(spectra) * np.sqrt(np.abs(spectra))) @ sums > 0, axis=1)
+
+
+@cache
+def _projection() -> tuple[NDArray[np.bool_], NDArray[np.float32]]:
+    frequency = np.hypot(*np.indices((_SIDE, _SIDE)))
+    band = (frequency >= _BAND[0]) & (frequency < _BAND[1])
+    # From a hash, since NumPy does not promise that its generators stay the same.
+    noise = hashlib.shake_128(_HEADER).digest(int(band.sum()) * _BITS // 8)
+    return band, _signs(np.frombuffer(noise, np.uint8).reshape(-1, _BITS // 8))
+
+
+def _signs(prints: Prints) -> NDArray[np.float32]:
+    return np.unpackbits(prints, axis=1).astype(np.float32) * 2 - 1

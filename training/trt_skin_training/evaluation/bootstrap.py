@@ -1,12 +1,12 @@
 """95% intervals from resampling whole lesions, since one lesion's images are not independent."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import TypedDict
 
 import numpy as np
 from numpy.typing import NDArray
 
-from trt_skin_training.evaluation.figures import Figures, Values
+from trt_skin_training.evaluation.figures import CALIBRATION, Figures, Shares, Values
 
 RESAMPLES, AT_ONCE = 1000, 100
 
@@ -18,7 +18,7 @@ class Estimate(TypedDict):
 
 
 def estimate(compute: Callable[[Values], Figures], groups: NDArray) -> dict[str, Estimate]:
-    """Each figure that the images can give, with its percentile interval."""
+    """Each figure that the images can give, with its interval."""
     names, member = np.unique(groups, return_inverse=True)
     rng, even = np.random.default_rng(0), np.full(len(names), 1 / len(names))
     draws = [
@@ -31,6 +31,34 @@ def estimate(compute: Callable[[Values], Figures], groups: NDArray) -> dict[str,
             resampled = np.concatenate([draw[name] for draw in draws])
             # A figure that rests on under five lesions is missing from over 1% of resamples.
             enough = len(names) >= 5 and np.isnan(resampled).mean() < 0.01
-            low, high = np.nanquantile(resampled, [0.025, 0.975]).tolist() if enough else [None] * 2
+            low, high = _interval(name, float(value), resampled) if enough else (None, None)
             estimates[name] = Estimate(value=float(value), low=low, high=high)
     return estimates
+
+
+def bounded(
+    estimates: Mapping[str, Estimate], shares: Shares, groups: NDArray
+) -> dict[str, Estimate]:
+    """Mend the intervals of one model's own figures, all of which lie between 0 and 1.
+
+    Every resample of 20 hits in 20 is 100%. Such a share gets the exact binomial bound instead.
+    """
+    mended = dict(estimates)
+    for name, e in estimates.items():
+        if e["low"] is None or e["high"] is None:
+            continue
+        low, high = max(e["low"], 0.0), min(e["high"], 1.0)
+        if name in shares and e["value"] in (0, 1):
+            bound = 0.025 ** (1 / len(set(groups[shares[name][1]])))
+            low, high = (bound, 1.0) if e["value"] else (0.0, 1 - bound)
+        mended[name] = Estimate(value=e["value"], low=low, high=high)
+    return mended
+
+
+def _interval(name: str, value: float, resampled: Values) -> tuple[float, float]:
+    if name == CALIBRATION:
+        # Resampling adds noise to every bin's gap, so the percentiles lie above the estimate.
+        reach = float(np.nanquantile(np.abs(resampled - value), 0.95))
+        return value - reach, value + reach
+    low, high = np.nanquantile(resampled, [0.025, 0.975]).tolist()
+    return min(low, value), max(high, value)

@@ -12,19 +12,52 @@ from trt_skin_training.evaluation.overlap import overlap
 
 Values = NDArray[np.float64]
 Figures = dict[str, Values]
+Flags = NDArray[np.bool_]
+Shares = dict[str, tuple[Flags, Flags]]  # the images that count for a figure, and among which
 BINS = 15
+CALIBRATION = "label.calibration_error"
 
 
 @np.errstate(invalid="ignore", divide="ignore")
 def figures(answers: Answers, metadata: Metadata, weights: Values) -> Figures:
-    found = {f"status.{s}": mean(weights, answers.status == s) for s in ("unfamiliar", "no_lesion")}
+    found = of_shares(shares(answers, metadata), weights)
     if (rows := answers.counts.any(1)).any():
         found |= _masks(answers.counts[rows], weights[:, rows])
     if (rows := answers.true_label >= 0).any():
-        found |= _labels(answers[rows], metadata.classes, weights[:, rows])
+        recalls = {name: values for name, values in found.items() if name.startswith("recall.")}
+        found["label.balanced_accuracy"] = _over_classes(recalls)
+        found |= _probabilities(answers[rows], metadata.classes, weights[:, rows])
     if (rows := answers.true_malignant >= 0).any() and metadata.malignant:
-        found |= _malignancy(answers[rows], metadata, weights[:, rows])
+        score, true = malignant_probability(answers, metadata), answers.true_malignant == 1
+        found = {"malignant.auc": auc(weights[:, rows], score[rows], true[rows])} | found
     return found
+
+
+def shares(answers: Answers, metadata: Metadata) -> Shares:
+    """The figures that are a share of some of the images."""
+    every, right = np.ones(len(answers.label), bool), answers.label == answers.true_label
+    found = {f"status.{s}": (answers.status == s, every) for s in ("unfamiliar", "no_lesion")}
+    found["label.accuracy"] = right, answers.true_label >= 0
+    for c, name in enumerate(metadata.classes):
+        found[f"recall.{name}"] = right, answers.true_label == c
+    if metadata.malignant and (threshold := metadata.thresholds.malignant) is not None:
+        suspicious = (malignant_probability(answers, metadata) >= threshold) & (answers.label >= 0)
+        decided = decisions(suspicious, answers.true_malignant)
+        found |= {f"malignant.{name}": share for name, share in decided.items()}
+    return {name: share for name, share in found.items() if share[1].any()}
+
+
+def decisions(suspicious: Flags, truth: NDArray[np.int64]) -> Shares:
+    malignant, benign = truth == 1, truth == 0
+    found = {"sensitivity": (suspicious, malignant), "specificity": (~suspicious, benign)}
+    if malignant.any() and benign.any():
+        found["ppv"] = malignant, suspicious & (truth >= 0)
+        found["npv"] = benign, ~suspicious & (truth >= 0)
+    return found
+
+
+def of_shares(named: Shares, weights: Values) -> Figures:
+    return {name: mean(weights, *share) for name, share in named.items()}
 
 
 @np.errstate(invalid="ignore")
@@ -73,22 +106,16 @@ def _masks(counts: Values, weights: Values) -> Figures:
     return by_image | {f"pooled.{name}": value * any_drawn for name, value in pooled.items()}
 
 
-def _labels(answers: Answers, classes: list[str], weights: Values) -> Figures:
-    right = answers.label == answers.true_label
-    members = {classes[c]: (c, answers.true_label == c) for c in np.unique(answers.true_label)}
-    recalls = {f"recall.{name}": mean(weights, right, rows) for name, (_, rows) in members.items()}
+def _probabilities(answers: Answers, classes: list[str], weights: Values) -> Figures:
     aucs = {
-        f"auc.{name}": auc(weights, answers.probabilities[:, c], rows)
-        for name, (c, rows) in members.items()
+        f"auc.{classes[c]}": auc(weights, answers.probabilities[:, c], answers.true_label == c)
+        for c in np.unique(answers.true_label)
     }
     confidence, top_right, bins = confidence_bins(answers)
     gaps = weights @ (bins * (confidence - top_right)[:, None])
     return {
-        "label.accuracy": mean(weights, right),
-        "label.balanced_accuracy": _over_classes(recalls),
         "label.mean_auc": _over_classes(aucs),
-        "label.calibration_error": np.abs(gaps).sum(1) / (weights @ bins.any(1)),
-        **recalls,
+        CALIBRATION: np.abs(gaps).sum(1) / (weights @ bins.any(1)),
         **aucs,
     }
 
@@ -96,12 +123,3 @@ def _labels(answers: Answers, classes: list[str], weights: Values) -> Figures:
 def _over_classes(by_class: Figures) -> Values:
     values = np.array(list(by_class.values()))
     return np.nansum(values, 0) / np.isfinite(values).sum(0)
-
-
-def _malignancy(answers: Answers, metadata: Metadata, weights: Values) -> Figures:
-    score, true = malignant_probability(answers, metadata), answers.true_malignant == 1
-    found = {"malignant.auc": auc(weights, score, true)}
-    if (threshold := metadata.thresholds.malignant) is not None:
-        found["malignant.sensitivity"] = mean(weights, score >= threshold, true)
-        found["malignant.specificity"] = mean(weights, score < threshold, ~true)
-    return found

@@ -6,79 +6,171 @@ from typing import Any
 
 import cv2
 import numpy as np
-from leather import Chart
 
 from trt_skin_training import pages
 from trt_skin_training.data.frames import frame_of, read_mask
 from trt_skin_training.data.samples import Sample
-from trt_skin_training.evaluation.figures import confidence_bins
-from trt_skin_training.evaluation.report import Scored
-from trt_skin_training.evaluation.terminal import HEADLINE, sections
+from trt_skin_training.evaluation import terminal
+from trt_skin_training.evaluation.figures import Flags, Values, confidence_bins
+from trt_skin_training.evaluation.report import Evaluation, Scored
+from trt_skin_training.evaluation.terminal import Report
 
 CASES, PICTURE = 10, 224
+_TICKS = [0, 20, 40, 60, 80, 100]
+_FALSE_ALARMS = "100 − specificity (%)"  # noqa: RUF001
+
+type Captioned = tuple[pages.Plot, str]
 
 
-def page(report: dict[str, Any], samples: Sequence[Sample], scored: Scored) -> bytes:
+def page(evaluations: Sequence[Evaluation], reports: Sequence[Report]) -> bytes:
+    sets = [
+        {
+            "report": report,
+            "plots": [
+                pages.embed_plot(chart, 390, 420) | {"caption": caption}
+                for chart, caption in _plots(evaluation, report)
+            ],
+            "worst": _worst(evaluation.samples, evaluation.scored),
+            "full_name": evaluation.scored.metadata.full_name,
+        }
+        for evaluation, report in zip(evaluations, reports, strict=True)
+    ]
+    return pages.render(__package__, "report.html", sets=sets, words=terminal, plots=[])
+
+
+def _plots(evaluation: Evaluation, report: Report) -> Iterator[Captioned]:
+    scored, figures = evaluation.scored, report["figures"]
+    if "malignant.auc" in figures:
+        yield _malignancy_plot(evaluation, report)
+        yield _threshold_plot(scored)
+    if "label.mean_auc" in figures:
+        yield _classes_plot(scored, figures)
+    if "label.calibration_error" in figures:
+        yield _calibration_plot(scored)
+    if "mask.iou" in figures:
+        yield _overlap_plot(scored)
+
+
+def _malignancy_plot(evaluation: Evaluation, report: Report) -> Captioned:
+    chart = _square("Malignant or benign", _FALSE_ALARMS, "Sensitivity (%)")
+    models = [("This bundle", evaluation.scored, report)]
+    if evaluation.rival and "malignant.auc" in report["against"]["figures"]:
+        models.append(("The other", evaluation.rival, report["against"]))
+    for (name, scored, findings), colour in zip(models, pages.COLOURS, strict=False):
+        name = f"{name}, AUC {findings['figures']['malignant.auc']['value']:.3f}"
+        chart.add_line(_roc(*_malignancy(scored)), name=name, stroke_color=colour)
+    if threshold := report["malignant_threshold"]:
+        found, passed = (
+            report["figures"][f"malignant.{name}"]["value"]
+            for name in ("sensitivity", "specificity")
+        )
+        dot, name = _per_cent([1 - passed], [found]), f"Threshold {threshold:.3g}"
+        chart.add_dots(dot, name=name, fill_color="#1c2330", radius=5)
+    return chart, "Each point of the curve is a threshold. The upper left corner is perfect."
+
+
+def _threshold_plot(scored: Scored) -> Captioned:
+    chart = pages.Plot("Choosing a threshold")
+    chart.add_x_axis(name="Threshold (malignant probability)", ticks=[t / 100 for t in _TICKS])
+    chart.add_y_axis(name="Images judged rightly (%)", ticks=_TICKS)
+    chart.add_x_scale(0, 1)
+    chart.add_y_scale(0, 100)
+    (scores, true), cuts = _malignancy(scored), np.linspace(0, 1, 201)
+    curves = {
+        "Sensitivity": _reaching(scores[true], cuts),
+        "Specificity": 1 - _reaching(scores[~true], cuts),
+    }
+    for (name, shares), colour in zip(curves.items(), pages.COLOURS[2:], strict=False):
+        chart.add_line(_per_cent(cuts / 100, shares), name=name, stroke_color=colour)
+    return chart, "A lower threshold finds more malignant lesions, and flags more benign ones."
+
+
+def _classes_plot(scored: Scored, figures: dict[str, Any]) -> Captioned:
+    chart = _square("Each class against the rest", _FALSE_ALARMS, "Sensitivity (%)")
+    known, metadata = scored.answers[scored.answers.true_label >= 0], scored.metadata
+    commonest = np.argsort(-np.bincount(known.true_label), stable=True)[: len(pages.COLOURS)]
+    drawn = [c for c in sorted(commonest) if f"auc.{metadata.classes[c]}" in figures]
+    for c, colour in zip(drawn, cycle(pages.COLOURS)):
+        curve = _roc(known.probabilities[:, c], known.true_label == c)
+        chart.add_line(curve, name=metadata.classes[c][:30], stroke_color=colour)
+    names = {metadata.classes[c]: metadata.full_name(metadata.classes[c]) for c in drawn}
+    return chart, " ".join(f"{code}: {name}." for code, name in names.items() if code != name)
+
+
+def _calibration_plot(scored: Scored) -> Captioned:
+    chart = _square("Calibration", "Probability of the top class (%)", "That class is right (%)")
+    confidence, right, bins = confidence_bins(scored.answers[scored.answers.true_label >= 0])
+    sizes = bins.sum(0)[bins.any(0)]
+    shares = bins[:, bins.any(0)] / sizes
+    chart.add_line([(0, 0), (100, 100)], name="Ideal", stroke_color="#8a929e", width=1)
+    dots = _per_cent(confidence @ shares, right @ shares)
+    chart.add_dots(dots, name="Measured", fill_color=pages.COLOURS[0], radius=4)
+    caption = f"Each dot is {sizes.min():,} to {sizes.max():,} images of like probability."
+    return chart, f"{caption} Below the line, the model is too sure."
+
+
+def _overlap_plot(scored: Scored) -> Captioned:
+    chart = _square("Overlap with the true mask", "IoU (%)", "Images at or above that IoU (%)")
+    ious, steps = scored.ious(), np.linspace(0, 1, 101)
+    curve = _per_cent(steps, _reaching(ious[np.isfinite(ious)], steps))
+    chart.add_line(curve, stroke_color=pages.COLOURS[0])
+    return chart, "IoU is the area in both masks, over the area in either."
+
+
+def _square(title: str, x: str, y: str) -> pages.Plot:
+    chart = pages.Plot(title)
+    chart.add_x_axis(name=x, ticks=_TICKS)
+    chart.add_y_axis(name=y, ticks=_TICKS)
+    chart.add_x_scale(0, 100)
+    chart.add_y_scale(0, 100)
+    return chart
+
+
+def _malignancy(scored: Scored) -> tuple[Values, Flags]:
+    truth = scored.answers.true_malignant
+    return np.nan_to_num(scored.malignant())[truth >= 0], truth[truth >= 0] == 1
+
+
+def _roc(scores: Values, true: Flags) -> list[list[float]]:
+    cuts = np.append(np.inf, np.quantile(scores, np.linspace(1, 0, 400)))
+    return _per_cent(_reaching(scores[~true], cuts), _reaching(scores[true], cuts))
+
+
+def _reaching(values: Values, cuts: Values) -> Values:
+    return 1 - np.searchsorted(np.sort(values), cuts) / len(values)
+
+
+def _per_cent(x: Any, y: Any) -> list[list[float]]:
+    return (100 * np.column_stack([x, y])).round(3).tolist()
+
+
+def _worst(samples: Sequence[Sample], scored: Scored) -> dict[str, list[dict[str, str]]]:
     answers, ious, labels = scored.answers, scored.ious(), scored.labels()
     right = answers.probabilities[np.arange(len(samples)), answers.true_label]
     wrong = (answers.true_label >= 0) & (answers.label != answers.true_label)
-    worst = {
-        "The worst masks": [
-            _case(samples[i], scored, f"IoU {ious[i]:.2f}")
-            for i in np.argsort(ious)[:CASES]
-            if np.isfinite(ious[i])
-        ],
-        "The worst labels": [
-            _case(s, scored, f"{s.label} at {right[i]:.3f}, called {labels[i] or 'no lesion'}")
-            for i in np.flatnonzero(wrong)[np.argsort(right[wrong])][:CASES]
-            for s in [samples[i]]
-        ],
-    }
-    return pages.render(
-        "trt_skin_training.evaluation",
-        "report.html",
-        report=report,
-        sections=sections(report["figures"]),
-        headline=[name for name in HEADLINE if name in report["figures"]],
-        plots=[pages.embed_plot(chart, 350) for chart in _plots(scored)],
-        worst=worst,
+    malignant = np.nan_to_num(scored.malignant())
+    missed = (answers.true_malignant == 1) & (
+        malignant < (scored.metadata.thresholds.malignant or 0)
     )
 
+    def lowest(values: Values, among: Flags) -> list[int]:
+        return np.flatnonzero(among)[np.argsort(values[among])][:CASES].tolist()
 
-def _plots(scored: Scored) -> Iterator[Chart]:
-    if np.isfinite(ious := scored.ious()).any():
-        chart = pages.new_plot("Overlap with the true mask", "IoU", "share of images above it")
-        steps = np.linspace(0, 1, 101)
-        above = (ious[np.isfinite(ious)] >= steps[:, None]).mean(1)
-        chart.add_line(_points(steps, above), stroke_color=pages.COLOURS[0])
-        yield _unit_square(chart)
-    known = scored.answers[(scored.answers.true_label >= 0) & (scored.answers.label >= 0)]
-    if len(present := np.unique(known.true_label)) < 2:
-        return
-    chart = pages.new_plot("Each class against the rest", "1 - specificity", "sensitivity")
-    for c, colour in zip(present, cycle(pages.COLOURS)):
-        scores, true = known.probabilities[:, c], known.true_label == c
-        cuts = np.append(np.inf, np.quantile(scores, np.linspace(1, 0, 400)))[:, None]
-        curve = _points((scores[~true] >= cuts).mean(1), (scores[true] >= cuts).mean(1))
-        chart.add_line(curve, name=scored.model.bundle.metadata.classes[c], stroke_color=colour)
-    yield _unit_square(chart)
-    confidence, right, bins = confidence_bins(known)
-    shares = bins[:, bins.any(0)] / bins.sum(0)[bins.any(0)]
-    chart = pages.new_plot("Calibration", "top probability", "share right")
-    chart.add_line([(0, 0), (1, 1)], name="ideal", stroke_color="#aaaaaa", width=1)
-    dots = _points(confidence @ shares, right @ shares)
-    chart.add_dots(dots, name="measured", fill_color=pages.COLOURS[0])
-    yield _unit_square(chart)
-
-
-def _points(x: np.ndarray, y: np.ndarray) -> list[list[float]]:
-    return np.column_stack([x, y]).round(4).tolist()
-
-
-def _unit_square(chart: Chart) -> Chart:
-    chart.add_x_scale(0, 1)
-    chart.add_y_scale(0, 1)
-    return chart
+    captions = {
+        "Malignant, but not suspicious": {
+            i: f"{samples[i].label or 'Malignant'}, malignant probability {malignant[i]:.3f}"
+            for i in lowest(malignant, missed)
+        },
+        "The worst labels": {
+            i: f"{samples[i].label} (probability {right[i]:.3f}), called {labels[i] or 'no lesion'}"
+            for i in lowest(right, wrong)
+        },
+        "The worst masks": {i: f"IoU {ious[i]:.2f}" for i in lowest(ious, np.isfinite(ious))},
+    }
+    return {
+        title: [_case(samples[i], scored, caption) for i, caption in cases.items()]
+        for title, cases in captions.items()
+    }
 
 
 def _case(sample: Sample, scored: Scored, caption: str) -> dict[str, str]:

@@ -5,112 +5,160 @@ import json
 import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import click
 
 import trt_skin
+from trt_skin.bundle import Bundle, Metadata
 from trt_skin.errors import TrtSkinError
 from trt_skin.files import atomic_text, write_atomically
 from trt_skin.outputs.rows import as_text, printable
-from trt_skin.sources.tables import column_key
-from trt_skin_training.data.challenges import with_side_tables
+from trt_skin.sources.manifests import Glossary
+from trt_skin.sources.tables import column_key, some
+from trt_skin_training.data import seen
 from trt_skin_training.data.dataset import Dataset, load_dataset
 from trt_skin_training.data.samples import Sample
-from trt_skin_training.data.seen import seen_in
 from trt_skin_training.evaluation import terminal
-from trt_skin_training.evaluation.answers import answer, truth
-from trt_skin_training.evaluation.report import Scored, findings, image_rows
+from trt_skin_training.evaluation.answers import answer, true_class, true_malignancy
+from trt_skin_training.evaluation.report import FORMAT_VERSION, Evaluation, Scored, cell_of
 
 MOST_VALUES = 100  # in a column that the figures are broken down by
+DEFAULT_SENSITIVITY = 0.9  # what a bundle's own threshold is set for
+
+
+@dataclass(frozen=True)
+class Choice:
+    """The images of a data set that will be scored."""
+
+    samples: list[Sample]
+    by: list[str]
+    facts: dict[str, Any]  # the start of its report
 
 
 def evaluate(
-    data: Path,
+    data: Sequence[Path],
     split: str,
     output: Path | None,
     overwrite: bool,
     by: Sequence[str],
+    glossary: Glossary,
     model: str | None,
     against: str | None,
+    sensitivity: float | None,
+    threshold: float | None,
     **options: Any,
 ) -> None:
     if output and (output / "evaluation.json").exists() and not overwrite:
         raise TrtSkinError(
             f"{output} holds an evaluation: pass --overwrite, or choose a new folder"
         )
-    dataset, by = load_dataset(data), [column_key(column) for column in by]
+    # A threshold belongs to one bundle's scores, but a sensitivity means the same for both.
+    loads = [(model, sensitivity, threshold), *[(against, sensitivity, None)] * bool(against)]
+    bundles = [Bundle.open(name).at(*point) for name, *point in loads]
+    judges, by = [b.metadata for b in bundles], list(dict.fromkeys(map(column_key, by)))
+    datasets = [load_dataset(path, glossary, judges[0].classes, by) for path in data]
+    for dataset in datasets:
+        _show(dataset.describe(), err=True)
+    _check_columns(datasets, by)
+    choices = [_choose(dataset, split, by, bundles) for dataset in datasets]
+    aim = None if threshold is not None else sensitivity or DEFAULT_SENSITIVITY
     with ExitStack() as stack:
         models = [
-            stack.enter_context(trt_skin.load(None if name == "shipped" else name, **options))
-            for name in [model, *filter(None, [against])]
+            stack.enter_context(trt_skin.load(name, sensitivity=s, threshold=t, **options))
+            for name, s, t in loads
         ]
-        chosen = _chosen(dataset, split)
-        unseen = _unseen(chosen, dataset, models)
-        if not (samples := chosen if split in ("train", "val") else unseen):
-            raise TrtSkinError(
-                "the model learnt from all of these ISIC images: score it on others, or give "
-                "--split train or val to score them all the same"
-            )
-        samples = _with_columns(samples, by, data if data.is_dir() else data.parent)
-        for sample in samples:  # before any slow work
-            truth(sample, models[-1].bundle.metadata)
-        scored, *others = (Scored(each, answer(each, samples)) for each in models)
-        rival = others[0] if others else None
-        report = {"data": dataset.name, "split": split, "listed": len(dataset.samples)}
-        report |= {
-            "learnt_from": len(chosen) - len(samples),
-            "learnt_from_but_scored": len(samples) - len(unseen),
-            **findings(samples, scored, by, rival),
-        }
+        evaluations, reports = [], []
+        for choice in choices:
+            first, *others = (Scored(m, answer(m, choice.samples, judges)) for m in models)
+            evaluation = Evaluation(choice.samples, first, next(iter(others), None), choice.by)
+            report = choice.facts | {"intended_sensitivity": aim} | evaluation.findings()
+            _show(["", *terminal.lines(report)])
+            evaluations.append(evaluation)
+            reports.append(report)
+        if len(reports) > 1:
+            _show(terminal.overview(reports))
         if output:
-            from trt_skin_training.evaluation.page import page
-
-            _write_csv(output / "evaluation.csv", image_rows(samples, scored, by, rival))
-            write_atomically(output / "evaluation.html", page(report, samples, scored))
-            write_atomically(output / "evaluation.json", json.dumps(report, indent=1).encode())
-    for line in terminal.lines(report):
-        click.echo("\n".join(map(printable, line.split("\n"))))
+            _write(output, evaluations, reports, by)
 
 
-def _chosen(dataset: Dataset, split: str) -> list[Sample]:
-    known = [sample for sample in dataset.samples if sample.mask or sample.label]
+def _choose(dataset: Dataset, split: str, by: list[str], bundles: list[Bundle]) -> Choice:
+    known = [s for s in dataset.samples if s.mask or s.label or s.malignant is not None]
     if not known:
-        raise TrtSkinError(f"{dataset.name} has no masks and no labels to score against: add some")
-    if not (samples := [sample for sample in known if split in (sample.split, "all")]):
+        raise TrtSkinError(f"{dataset.name} has no masks and no labels: {dataset.advice('label')}")
+    _check_labels(dataset.name, known, [bundle.metadata for bundle in bundles])
+    if not (chosen := [sample for sample in known if split in (sample.split, "all")]):
         splits = ", ".join(sorted({sample.split for sample in known}))
         raise TrtSkinError(f"{dataset.name} has no {split} split: give --split {splits} or all")
-    return samples
-
-
-def _unseen(samples: list[Sample], dataset: Dataset, models: list[trt_skin.Model]) -> list[Sample]:
-    numbers = set().union(*(seen_in(model.bundle.metadata.training) for model in models))
-    learnt = {sample.group for sample in dataset.samples if sample.isic_number in numbers}
-    return [sample for sample in samples if sample.group not in learnt]
-
-
-def _with_columns(samples: list[Sample], wanted: Sequence[str], folder: Path) -> list[Sample]:
-    if any(column not in samples[0].columns for column in wanted):
-        samples = with_side_tables(samples, folder)
-    columns = {column for sample in samples for column in sample.columns}
-    for column in wanted:
-        if column not in columns:
-            raise TrtSkinError(
-                f"there is no column '{column}': choose from {', '.join(sorted(columns))}"
-            )
-        if len({sample.columns.get(column) for sample in samples}) > MOST_VALUES:
+    groups = {sample.group for sample in chosen}
+    related = [sample for sample in dataset.samples if sample.group in groups]
+    known_to_it = seen.learnt_from(bundles, dataset, related)
+    learnt = {sample.group for sample, found in zip(related, known_to_it, strict=True) if found}
+    unseen = [sample for sample in chosen if sample.group not in learnt]
+    if not (samples := chosen if split in ("train", "val") else unseen):
+        raise TrtSkinError(
+            f"the model learnt from all {len(chosen):,} of these images of {dataset.name}, or from "
+            "their lesions: score it on others, or give --split train or val to score them anyway"
+        )
+    facts = {
+        "data": dataset.name,
+        "split": split,
+        "own_split": not dataset.cut_by_us,
+        "listed": len(dataset.samples),
+        "learnt_from": len(chosen) - len(samples),
+        "learnt_from_but_scored": len(samples) - len(unseen),
+    }
+    by = [column for column in by if any(cell_of(s, column) for s in dataset.samples)]
+    for column in by:
+        if len({cell_of(sample, column) for sample in samples}) > MOST_VALUES:
             raise TrtSkinError(
                 f"the column '{column}' has over {MOST_VALUES} values: put them into ranges"
             )
-    return samples
+    return Choice(samples, by, facts)
 
 
-def _write_csv(path: Path, rows: Iterable[list[Any]]) -> None:
+def _check_labels(name: str, samples: list[Sample], judges: list[Metadata]) -> None:
+    classes = judges[0].classes
+    if not any(
+        s.mask or true_class(s, classes) or true_malignancy(s, judges) is not None for s in samples
+    ):
+        raise TrtSkinError(
+            f"{name} is labelled {some(sorted({str(s.label) for s in samples}))}, and the model "
+            f"knows {', '.join(classes)}: give --map OLD=NEW for each, or fit yours with "
+            "`trt-skin refit`"
+        )
+
+
+def _check_columns(datasets: list[Dataset], by: list[str]) -> None:
+    columns = {"label", "split"}.union(*(s.columns for d in datasets for s in d.samples))
+    for column in by:
+        if column not in columns:
+            raise TrtSkinError(
+                f"there is no column '{column}': choose from {some(sorted(columns), 30)}"
+            )
+
+
+def _show(lines: Iterable[str], err: bool = False) -> None:
+    for line in lines:
+        click.echo(printable(line), err=err)
+
+
+def _write(
+    folder: Path, evaluations: list[Evaluation], reports: list[dict[str, Any]], by: list[str]
+) -> None:
+    from trt_skin_training.evaluation.page import page
+
     def cell(value: Any) -> str | None:
         if isinstance(value, str):
             return as_text(value)
         return "" if math.isnan(value) else f"{value:.6f}"
 
-    with atomic_text(path) as file:
-        csv.writer(file).writerows(map(cell, row) for row in rows)
+    with atomic_text(folder / "evaluation.csv") as file:
+        for place, (evaluation, report) in enumerate(zip(evaluations, reports, strict=True)):
+            header, *rows = evaluation.rows(by, report["data"])
+            csv.writer(file).writerows(map(cell, row) for row in [header] * (place == 0) + rows)
+    write_atomically(folder / "evaluation.html", page(evaluations, reports))
+    whole = reports[0] if len(reports) == 1 else {"format_version": FORMAT_VERSION, "sets": reports}
+    write_atomically(folder / "evaluation.json", json.dumps(whole, indent=1).encode())

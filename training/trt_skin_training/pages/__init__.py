@@ -9,6 +9,14 @@ from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 COLOURS = ["#1f77b4", "#d95f02", "#1b9e77", "#7570b3", "#e7298a", "#a6761d", "#666666", "#e6ab02"]
 
+# leather's own are a typeface that only macOS has, and a grey that is hard to read.
+vars(leather.theme).update(
+    {f"{part}_font_family": "sans-serif" for part in ("title", "legend", "axis_title", "tick")},
+    **dict.fromkeys(["title_color", "legend_color", "axis_title_color", "label_color"], "#1c2330"),
+    **{"tick_font_size": 12, "legend_font_size": 13, "legend_font_char_width": 6.5},
+    tick_color="#dfe3e8",
+)
+
 
 def render(package: str, template: str, **values: Any) -> bytes:
     """Fill a template that lies in `package` and extends `page.html`. All text is escaped."""
@@ -17,16 +25,22 @@ def render(package: str, template: str, **values: Any) -> bytes:
     return environment.get_template(template).render(**values).encode(errors="backslashreplace")
 
 
-def new_plot(title: str, x: str, y: str | None = None) -> leather.Chart:
-    chart = leather.Chart(title)
+class Plot(leather.Chart):
+    def __init__(self, title: str) -> None:
+        super().__init__(title)
+        self.title = title
+
+
+def new_plot(title: str, x: str, y: str | None = None) -> Plot:
+    chart = Plot(title)
     chart.add_x_axis(name=x)
     chart.add_y_axis(name=y)
     return chart
 
 
-def embed_plot(chart: leather.Chart, width: int = 390, height: int = 360) -> dict[str, str]:
+def embed_plot(chart: Plot, width: int = 390, height: int = 360) -> dict[str, str]:
     chart.to_svg(file := io.StringIO(), width, height)
-    return {"title": chart._title, "source": data_uri(file.getvalue().encode(), "image/svg+xml")}
+    return {"title": chart.title, "source": data_uri(file.getvalue().encode(), "image/svg+xml")}
 
 
 def data_uri(content: bytes, kind: str) -> str:
