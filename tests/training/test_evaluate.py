@@ -2,18 +2,25 @@ import csv
 import json
 import shutil
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
+from PIL import Image, ImageOps
 from sklearn import metrics
 
-from tests.tiny import trt_skin
+from tests.tiny import draw, trt_skin
 from trt_skin.bundle import Bundle, Metadata, Thresholds
-from trt_skin_training.data.seen import seen_in
+from trt_skin.errors import BundleError
+from trt_skin_training.data import seen
+from trt_skin_training.data.dataset import Dataset
+from trt_skin_training.data.samples import Sample
 from trt_skin_training.evaluation.answers import Answers
-from trt_skin_training.evaluation.bootstrap import estimate
-from trt_skin_training.evaluation.figures import confusion, figures, mean
+from trt_skin_training.evaluation.bootstrap import bounded, estimate
+from trt_skin_training.evaluation.figures import confusion, figures, mean, shares
+from trt_skin_training.evaluation.operating_points import TARGETS, operating_points, threshold_for
 from trt_skin_training.evaluation.overlap import overlap, pixel_counts
+from trt_skin_training.evaluation.terminal import verdict
 
 METADATA = Metadata(["a", "b", "c"], ["c"], [1] * 3, 0, 0, 0, Thresholds(0, 0, 0.3), {}, {})
 
@@ -24,6 +31,10 @@ def answers(p, true, counts=None):
     label = np.where(p.any(1), p.argmax(1), -1)
     status = np.where(p.any(1), "ok", "no_lesion")
     return Answers(status, counts, label, p, true, (true == 2) * 1, np.arange(len(p)))
+
+
+def report_in(folder):
+    return json.loads((folder / "evaluation.json").read_text())
 
 
 def plain(found):
@@ -92,7 +103,7 @@ def test_evaluate_reports_breaks_down_and_compares(tiny_data, tiny_bundle, tmp_p
     command = ("evaluate", manifest, "--model", tiny_bundle.folder, "-o", tmp_path)
     printed = trt_skin(*command, "--by", "Site", "--against", tiny_bundle.folder)
 
-    report = json.loads((tmp_path / "evaluation.json").read_text())
+    report = report_in(tmp_path)
     rows = list(csv.DictReader((tmp_path / "evaluation.csv").read_text().splitlines()))
     iou = report["figures"]["mask.iou"]
     assert report["images"] == len(rows) == 18
@@ -113,12 +124,17 @@ def test_evaluate_reports_breaks_down_and_compares(tiny_data, tiny_bundle, tmp_p
     assert "holds an evaluation" in trt_skin(*command, status=2)
 
 
-def test_evaluate_names_an_unknown_column_or_label(tiny_data, tiny_bundle):
+def test_evaluate_names_an_unknown_column_and_counts_unknown_labels(
+    tiny_data, tiny_bundle, tmp_path
+):
     model = ("--model", tiny_bundle.folder)
     assert "no column 'sex'" in trt_skin("evaluate", tiny_data, *model, "--by=sex", status=2)
     manifest = tiny_data.with_name("renamed.csv")
-    manifest.write_text(tiny_data.read_text().replace("VASC", "wart"))
-    assert "labelled 'wart'" in trt_skin("evaluate", manifest, *model, status=2)
+    manifest.write_text(tiny_data.read_text().replace("VASC", "SCC").replace("NV", "Fleck"))
+    printed = trt_skin("evaluate", manifest, *model, "-o", tmp_path)
+    assert "malignancy alone: SCC (6)" in printed and "not scored: Fleck (6)" in printed
+    assert report_in(tmp_path)["malignant_images"] == 12
+    assert "Fleck (6)" not in trt_skin("evaluate", manifest, *model, "--map", "fleck=naevus")
 
 
 def test_a_figure_from_a_few_lesions_has_no_interval():
@@ -130,7 +146,7 @@ def test_a_figure_from_a_few_lesions_has_no_interval():
 
 
 def test_lesions_that_the_model_learnt_from_are_left_out(tiny_data, tmp_path):
-    numbers = [min(seen_in(Bundle.open().metadata.training)), 9_000_001, 9_000_002]
+    numbers = [min(seen.seen_in(Bundle.open().metadata.training)), 9_000_001, 9_000_002]
     lines = ["image,label,group"]
     for number, group in zip(numbers, "aab", strict=True):
         shutil.copy(tiny_data.parent / "images/0.png", tmp_path / f"ISIC_{number:07}.png")
@@ -142,12 +158,129 @@ def test_lesions_that_the_model_learnt_from_are_left_out(tiny_data, tmp_path):
     assert "trained or tuned on 1 of them" in trt_skin("evaluate", tmp_path, "--split=val")
 
 
-def test_bundles_that_differ_on_what_is_malignant_are_not_compared_on_it(
-    tiny_data, tiny_bundle, tmp_path
-):
+def test_bundles_with_other_classes_are_compared_on_malignancy(tiny_data, tiny_bundle, tmp_path):
     other = shutil.copytree(tiny_bundle.folder, tmp_path / "other")
-    Bundle.seal(other, replace(tiny_bundle.metadata, malignant=["MEL", "VASC"]))
+    Bundle.seal(other, replace(tiny_bundle.metadata, classes=["x", "y", "z"], malignant=["y", "z"]))
     models = ("--model", tiny_bundle.folder, "--against", other)
     assert "not compared" in trt_skin("evaluate", tiny_data, *models, "-o", tmp_path)
-    compared = json.loads((tmp_path / "evaluation.json").read_text())["against"]["difference"]
-    assert "label.accuracy" in compared and "malignant.auc" not in compared
+    report = report_in(tmp_path)
+    compared, auc = report["against"]["difference"], report["figures"]["malignant.auc"]["value"]
+    assert "label.accuracy" not in compared
+    assert compared["malignant.auc"]["value"] == pytest.approx(
+        2 * auc - 1
+    )  # its scores are 1 - ours
+
+
+def test_several_sets_are_reported_apart_at_the_threshold_given(tiny_data, tiny_bundle, tmp_path):
+    for index, label in enumerate(["melanoma", "naevus"] * 3):
+        (folder := tmp_path / "folders" / label).mkdir(parents=True, exist_ok=True)
+        image, _ = draw(np.random.default_rng(100 + index), ["MEL", "NV"][index % 2])
+        Image.fromarray(image).save(folder / f"{index}.png")
+    options = ("--split=all", "--by=site", "--threshold=0", "-o", tmp_path / "scores")
+    trt_skin("evaluate", tiny_data, tmp_path / "folders", "--model", tiny_bundle.folder, *options)
+    first, second = report_in(tmp_path / "scores")["sets"]
+    assert (first["images"], first["learnt_from"], list(first["by"])) == (18, 72, ["site"])
+    assert (second["images"], second["malignant_images"], second["by"]) == (6, 3, {})
+    assert second["figures"]["malignant.specificity"]["value"] == 0
+    rows = csv.DictReader((tmp_path / "scores/evaluation.csv").read_text().splitlines())
+    assert [row["data"] for row in rows] == [first["data"]] * 18 + ["folders"] * 6
+
+
+def texture(seed):
+    noise = np.random.default_rng(seed).integers(40, 220, (30, 40, 3), np.uint8)
+    return Image.fromarray(noise).resize((400, 300), Image.Resampling.BICUBIC)
+
+
+def test_a_learnt_image_is_known_by_its_content_until_its_fingerprint_is_deleted(tmp_path):
+    def saved(name, image):
+        image.save(tmp_path / name, quality=60)
+        return Sample(tmp_path / name)
+
+    learnt = [saved(f"{seed}.png", texture(seed)) for seed in range(4)]
+    seen.write(tmp_path, learnt[:1], public=True)
+    (refit := tmp_path / "refit").mkdir()
+    seen.write(refit, learnt[1:], [Bundle(tmp_path, METADATA)])
+    tried = [
+        saved("squashed.jpg", texture(0).resize((224, 224))),
+        saved("larger.jpg", texture(1).resize((640, 640))),
+        saved("turned.jpg", ImageOps.mirror(texture(2)).rotate(90, expand=True)),
+        saved("padded.jpg", ImageOps.pad(texture(3), (416, 416))),
+        *(saved(f"new{seed}.jpg", texture(seed)) for seed in range(4, 10)),
+    ]
+    ask = partial(seen.learnt_from, [Bundle(refit, METADATA)], Dataset("new", tried), tried)
+    assert ask() == [True] * 4 + [False] * 6
+    (refit / seen.PRIVATE).unlink()
+    assert ask() == [True] + [False] * 9
+    (refit / seen.PUBLIC).write_bytes((refit / seen.PUBLIC).read_bytes()[:-1])
+    with pytest.raises(BundleError, match="damaged"):
+        ask()
+
+
+def test_the_fingerprints_format_stays_the_same(tmp_path):
+    y, x = np.indices((64, 64))
+    Image.fromarray(((x * x + 3 * x * y + 7 * y) % 251).astype(np.uint8)).save(tmp_path / "a.png")
+    seen.write(tmp_path, [Sample(tmp_path / "a.png")])
+    found = int.from_bytes((tmp_path / seen.PRIVATE).read_bytes()[-16:])
+    assert (found ^ 0x66FE7D22E0B7FB5AD6B70D4235021F45).bit_count() <= 2
+
+
+def scored(malignant, benign):
+    scores = np.concatenate([malignant, benign])
+    true = [2] * len(malignant) + [0] * len(benign)
+    return answers(np.column_stack([1 - scores, 0 * scores, scores]), true)
+
+
+def test_a_chosen_threshold_reaches_its_sensitivity_on_new_images():
+    rng = np.random.default_rng(0)
+    for target in TARGETS:
+        reached = np.mean([1 - threshold_for(rng.random(25), target) for _ in range(2000)])
+        assert target / 100 <= reached < target / 100 + 0.04
+
+
+def test_no_image_scores_a_threshold_that_it_chose():
+    given = scored(np.linspace(0.5, 0.9, 19), np.linspace(0, 0.6, 60))
+    strictest = operating_points(given, METADATA)[-1]
+    assert (
+        strictest["threshold"] == 0.5
+    )  # which finds all 19, but the lowest did not choose its own
+    assert strictest["figures"]["sensitivity"]["value"] == pytest.approx(18 / 19)
+    assert strictest["figures"].keys() == {"sensitivity", "specificity", "ppv", "npv"}
+    few = operating_points(given[9:], METADATA)
+    assert [point["threshold"] is None for point in few] == [False, False, True]
+
+
+def test_no_threshold_is_offered_that_needs_images_with_no_lesion():
+    given = scored(np.linspace(0.5, 0.9, 40), np.linspace(0, 0.6, 40))
+    given.label[:5] = -1
+    assert [p["threshold"] is None for p in operating_points(given, METADATA)] == [
+        False,
+        True,
+        True,
+    ]
+
+
+@pytest.mark.parametrize(
+    ("value", "high", "words"),
+    [
+        (0.7, 0.8, "falls short of the 90% that it was set for."),
+        (0.85, 0.95, "chance"),
+        (0.9, 1, "reaches"),
+    ],
+)
+def test_a_threshold_that_falls_short_is_said_to(value, high, words):
+    report = {"intended_sensitivity": 0.9, "malignant_threshold": 0.1, "malignant_images": 50}
+    figure = {"malignant.sensitivity": {"value": value, "low": 0.6, "high": high}}
+    assert words in verdict(report | {"figures": figure})
+
+
+def test_every_interval_holds_its_estimate_and_a_full_score_has_a_width():
+    rng = np.random.default_rng(0)
+    p = rng.dirichlet([1] * 3, 150)
+    p[:30] = [0, 0, 1]
+    for seed in range(5):  # well calibrated, so that resampling can only add error
+        true = np.random.default_rng(seed).multinomial(1, p).argmax(1)
+        given = answers(p, true)
+        found = estimate(partial(figures, given, METADATA), given.group)
+        found = bounded(found, shares(given, METADATA), given.group)
+        assert all(0 <= e["low"] <= e["value"] <= e["high"] <= 1 for e in found.values())
+    assert found["status.no_lesion"]["high"] == pytest.approx(0.0243, abs=1e-4)

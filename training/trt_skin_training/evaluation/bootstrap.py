@@ -41,17 +41,20 @@ def bounded(
 ) -> dict[str, Estimate]:
     """Mend the intervals of one model's own figures, all of which lie between 0 and 1.
 
-    Every resample of 20 hits in 20 is 100%. Such a share gets the exact binomial bound instead.
+    Every resample of 20 hits in 20 is 100%. Such a share gets the exact binomial bound instead,
+    and any other figure that never varies, such as an AUC of 1, gets no interval.
     """
     mended = dict(estimates)
     for name, e in estimates.items():
         if e["low"] is None or e["high"] is None:
             continue
-        low, high = max(e["low"], 0.0), min(e["high"], 1.0)
+        span: tuple[float | None, float | None] = max(e["low"], 0.0), min(e["high"], 1.0)
         if name in shares and e["value"] in (0, 1):
             bound = 0.025 ** (1 / len(set(groups[shares[name][1]])))
-            low, high = (bound, 1.0) if e["value"] else (0.0, 1 - bound)
-        mended[name] = Estimate(value=e["value"], low=low, high=high)
+            span = (bound, 1.0) if e["value"] else (0.0, 1 - bound)
+        elif e["low"] == e["high"]:
+            span = None, None
+        mended[name] = Estimate(value=e["value"], low=span[0], high=span[1])
     return mended
 
 
