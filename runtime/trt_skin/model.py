@@ -2,15 +2,13 @@
 
 import math
 import os
-import threading
-from collections import Counter
-from collections.abc import Callable, Generator, Iterable, Sequence
-from contextlib import closing
+from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
+from contextlib import closing, contextmanager
 from dataclasses import replace
+from functools import partial
 from itertools import chain
+from numbers import Integral
 from typing import Any, Self
-
-import numpy as np
 
 from trt_skin.backends.base import Backend
 from trt_skin.backends.select import open_backend
@@ -22,7 +20,8 @@ from trt_skin.sources.item import Input, Still, Task, describe
 from trt_skin.sources.listing import Listing
 from trt_skin.steady import Steadier
 from trt_skin.streaming import Pipeline, Stages
-from trt_skin.workers.worker import Job, Work, Worker
+from trt_skin.workers.pool import Pool, shares
+from trt_skin.workers.worker import Job, Work, Worker, warm_up
 
 
 def load(
@@ -47,7 +46,10 @@ def load(
         raise TrtSkinError(f"the pixel size {pixel_size} is no length: give millimetres above 0")
     devices = (device,) if isinstance(device, str) else tuple(device or ())
     opened = open_backend(bundle, backend, devices, precision, engine, device_decode)
-    return Model(bundle, opened, device_decode=device_decode, pixel_size=pixel_size)
+    reopen = None
+    if opened.device == "cpu":
+        reopen = partial(open_backend, bundle, opened.name, ["cpu"], opened.precision)
+    return Model(bundle, opened, device_decode=device_decode, pixel_size=pixel_size, reopen=reopen)
 
 
 class Model:
@@ -60,10 +62,12 @@ class Model:
         *,
         device_decode: bool = False,
         pixel_size: float | None = None,
+        reopen: Callable[[], Backend] | None = None,
     ) -> None:
+        """`reopen` gives a worker process a back end of its own. Without it, all share this one."""
         self.bundle, self.backend, self.pixel_size = bundle, backend, pixel_size
-        self._device_decode = device_decode
-        self._pipelines: set[Pipeline] = set()
+        self._device_decode, self._reopen = device_decode, reopen
+        self._streams: set[Pipeline | Pool[Any]] = set()
         self._closed = False
 
     def predict(self, image: ImageSource, *, bgr: bool = False) -> Result:
@@ -88,7 +92,10 @@ class Model:
 
         A source is anything that `predict` or `trt-skin infer` takes. What cannot be read gives a
         result with the status `error`. With `watch`, folders are followed until the caller stops.
+        `workers` is a number of processes to share the work, or None to have it chosen.
         """
+        if workers is not None and not (isinstance(workers, Integral) and workers >= 0):
+            raise TrtSkinError(f"there cannot be {workers!r} workers: give 0 or more, or None")
         listing = Listing(sources, watch=watch)
         tasks = (Task(given) for given in listing.inputs())
         return self._results(self.answer(tasks, result_of, listing, workers=workers, bgr=bgr))
@@ -108,11 +115,21 @@ class Model:
         """The stream under `stream`, `infer` and the server: what `finish` makes of each still.
 
         Values come in chunks, as they are ready. `Job` says more of `finish` and `keep_images`.
-        `tasks` may come from a `listing`, and is advanced on the stream's threads.
+        `tasks` may come from a `listing`, and is advanced on the stream's threads. `in_order` and
+        `on_batch`, which hears the size of each batch, are for a stream with no `workers`.
         """
         self._check_open()
         job = self._job(finish, bgr, keep_images)
-        yield from self._on_threads(job, tasks, listing, in_order, on_batch)
+        listing = listing or Listing(iter(()))
+        if listing.pace == "live" or self._device_decode:  # there would be nothing to hand over
+            workers = 0
+        for run, count in shares(tasks, listing.pace) if workers is None else [(tasks, workers)]:
+            self._check_open()
+            if count:
+                with self._tracked(self._pool(job, listing, count)) as pool:
+                    yield from pool.answer(run, listing.pace, listing.stop)
+            else:
+                yield from self._on_threads(job, listing, run, in_order, on_batch)
         self._check_open()  # a stream that `close` cut short must not look complete
 
     def process(self, items: Any, finish: Any, listing: Any = None, **options: Any) -> Any:
@@ -121,16 +138,19 @@ class Model:
             for chunk in chunks:
                 yield from chunk
 
+    def pool[T](self, finish: Callable[[Work], T], workers: int, keep_images: bool) -> Pool[T]:
+        """Workers that last from one list of tasks to the next, until the caller closes them."""
+        return self._pool(self._job(finish, False, keep_images), Listing(()), workers)
+
     def warm_up(self) -> None:
         """Run the graph once, so that it is compiled and known to work."""
-        size = self.bundle.metadata.frame_size
-        self.backend.run([np.zeros((size, size, 3), np.uint8)])
+        warm_up(self.backend, self.bundle)
 
     def close(self) -> None:
         if not self._closed:
             self._closed = True
-            for pipeline in list(self._pipelines):
-                pipeline.close()
+            for stream in list(self._streams):
+                stream.close()
             self.backend.close()
 
     def __enter__(self) -> Self:
@@ -161,30 +181,41 @@ class Model:
                 steadier.apply(result)
                 yield result
 
+    def _pool[T](self, job: Job[T], listing: Listing, workers: int) -> Pool[T]:
+        here = partial(self._on_threads, job, listing)
+        return Pool(job, workers, self.backend, self._reopen, here)
+
     def _on_threads[T](
         self,
         job: Job[T],
+        listing: Listing,
         tasks: Iterable[Task],
-        listing: Listing | None,
         in_order: bool = True,
         on_batch: Callable[[int], None] | None = None,
     ) -> Generator[list[T], None, None]:
+        self._check_open()
         worker = Worker(job, self.backend, on_batch)
-        stop = listing.stop if listing else threading.Event()
         pipeline = Pipeline(
-            worker.open(tasks, listing.tally if listing else Counter(), stop),
+            worker.open(tasks, listing.tally, listing.stop),
             Stages(worker.prepare, worker.run, job.finish),
             concurrency=self.backend.concurrency,
             batch_size=self.backend.batch_size,
-            pace=listing.pace if listing else "waiting",
-            stop=stop,
+            pace=listing.pace,
+            abandon=listing.stop.set,
             in_order=in_order,
         )
-        self._pipelines.add(pipeline)
-        try:
+        with self._tracked(pipeline):
             yield from pipeline.chunks()
+
+    @contextmanager
+    def _tracked[S: (Pipeline, Pool[Any])](self, stream: S) -> Iterator[S]:
+        """Closes the stream on leaving, or with the model if that is sooner."""
+        self._streams.add(stream)
+        try:
+            yield stream
         finally:
-            self._pipelines.discard(pipeline)
+            stream.close()
+            self._streams.discard(stream)
 
 
 def result_of(work: Work) -> Result:

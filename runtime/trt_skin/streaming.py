@@ -16,7 +16,7 @@ Pace = Literal["ready", "waiting", "live"]
 
 _Numbered = list[tuple[int, Any]]
 
-_READER_GRACE = 0.5  # seconds to wait for a thread that is blocked in the source
+READER_GRACE = 0.5  # seconds to wait for a thread that is blocked in the source
 LARGEST_GROUP = 8
 _FILLING = 0.05  # seconds that a batch waits for one more item, from a source that is ready
 _SPARE_THREADS = 2  # where order does not matter, these go on while slow items hold the others
@@ -55,17 +55,20 @@ class Pipeline:
         stages: Stages,
         *,
         concurrency: int,
-        batch_size: int,
+        batch_size: int = 1,
         pace: Pace = "waiting",
-        stop: threading.Event | None = None,
+        abandon: Callable[[], object] | None = None,
         depth: int | None = None,
         in_order: bool = True,
     ) -> None:
-        """`depth` is how many items may be in flight for each unit of `concurrency`."""
-        self._in_order = in_order
+        """`depth` is how many items may be in flight for each unit of `concurrency`.
+
+        `abandon` is called on closing before the end, to wake a source or a stage that waits.
+        """
+        self._in_order, self._abandon = in_order, abandon
         self._items, self._stages, self._pace = items, stages, pace
         self._concurrency, self._batch_size = concurrency, batch_size
-        self._stop = stop or threading.Event()
+        self._stop = threading.Event()
         self._reader: threading.Thread | None = None  # the thread that is inside the source
         self._turn: SimpleQueue[Any] = SimpleQueue()  # the next item's number, for one thread
         self._tickets: SimpleQueue[Any] = SimpleQueue()
@@ -106,6 +109,7 @@ class Pipeline:
                 if isinstance(last := waiting.get(number), _Last):
                     if last.error is not None:
                         raise last.error
+                    self._abandon = None
                     return
         finally:
             self.close()
@@ -113,12 +117,14 @@ class Pipeline:
     def close(self) -> None:
         """End every thread. Each completes the step that it is in, and begins no other."""
         self._stop.set()
+        if self._abandon:
+            self._abandon()
         for queue in (self._turn, self._tickets, self._prepared, self._answered):
             for _ in self._threads:
                 queue.put(None)
         for thread in self._threads:
             if thread.is_alive() and thread is not threading.current_thread():
-                thread.join(_READER_GRACE if thread is self._reader else None)
+                thread.join(READER_GRACE if thread is self._reader else None)
         if self._reader is None and isinstance(self._items, Generator):
             self._items.close()
         atexit.unregister(self.close)

@@ -68,7 +68,8 @@ def open_backend(bundle, *_):
 
 if __name__ == "__main__":
     import trt_skin.model
+    from tests.runtime import fake  # by a name that worker processes can import
     from trt_skin.cli.main import main
 
-    trt_skin.model.open_backend = open_backend
+    trt_skin.model.open_backend = fake.open_backend
     main(prog_name="trt-skin")

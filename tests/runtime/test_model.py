@@ -8,6 +8,7 @@ import sys
 import threading
 import time
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing
 from pathlib import Path
 
 import numpy as np
@@ -19,6 +20,8 @@ from tests.runtime.fake import FakeBackend, write_bundle
 from tests.runtime.pictures import SKIN, encoded, iou, lesion, save, true_mask, wait_until
 from tests.tiny import trt_skin as run_command
 from trt_skin.model import Model
+from trt_skin.server.batcher import RequestBatcher
+from trt_skin.sources.item import LazyContent
 from trt_skin.streaming import Pipeline, Stages
 from trt_skin.synthetic import draw
 
@@ -172,6 +175,28 @@ def test_a_busy_device_gets_full_batches(fake_bundle):
     assert max(model.backend.batches) == 4
 
 
+def test_a_list_fills_the_batches_of_an_idle_device(fake_bundle, monkeypatch):
+    monkeypatch.setattr("trt_skin.streaming._FILLING", 20)
+    model = Model(fake_bundle, FakeBackend(batch_size=8))
+    assert len(list(model.stream([lesion()] * 20))) == 20
+    assert sorted(model.backend.batches) == [4, 8, 8]
+
+
+@pytest.mark.parametrize(("concurrency", "batch_size"), SHAPES)
+def test_a_slow_upload_holds_up_no_other(fake_bundle, concurrency, batch_size):
+    release, pixels = threading.Event(), lesion()
+    model = Model(fake_bundle, FakeBackend(concurrency=concurrency, batch_size=batch_size))
+    with closing(RequestBatcher(model, lambda size: None)) as batcher:
+        try:
+            slow = batcher.submit(LazyContent(lambda: release.wait() and pixels), repr)
+            for _ in range(200):
+                assert batcher.submit(pixels, lambda result: result.status).result(20) == "ok"
+            assert not slow.done()
+        finally:
+            release.set()
+    assert slow.done()
+
+
 def test_a_blocked_source_does_not_hold_up_closing(model):
     release = threading.Event()
 
@@ -222,15 +247,19 @@ def test_the_back_end_may_take_gpu_arrays_and_plain_jpegs(fake_bundle):
         def frame_from_device(self, array):
             return lesion(1, 112, 112), 30, 20
 
-        def decode_jpeg(self, data):
-            return lesion(2, 112, 112), 50, 40
+        def decode_jpegs(self, files):
+            lists.append(len(files))
+            return [None if data == declined else (lesion(2, 112, 112), 50, 40) for data in files]
 
     class GpuArray:
         __cuda_array_interface__ = None
 
-    sources = [GpuArray(), encoded(lesion(), "JPEG"), encoded(lesion(3))]
-    results = Model(fake_bundle, OnDevice(), device_decode=True).stream(sources)
-    assert [(r.features[0], r.width) for r in results] == [(1, 30), (2, 50), (3, 160)]
+    lists, declined = [], encoded(lesion(100, 99), "JPEG", quality=100)
+    sources = [GpuArray(), encoded(lesion(), "JPEG"), encoded(lesion(3)), declined]
+    model = Model(fake_bundle, OnDevice(batch_size=4), device_decode=True)
+    results = list(model.stream(sources, workers=2))
+    assert [result.width for result in results] == [30, 50, 160, 99] and lists == [2]
+    assert [result.features[0] for result in results] == pytest.approx([1, 2, 3, 100], rel=0.02)
     assert "GPU memory" in next(Model(fake_bundle, FakeBackend()).stream(GpuArray())).error
 
 

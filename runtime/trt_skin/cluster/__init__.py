@@ -2,14 +2,19 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from trt_skin.bundle import Bundle
 from trt_skin.cli.run import Producer
 from trt_skin.cluster.connection import connected
+from trt_skin.decode import budget
 from trt_skin.errors import TrtSkinError
 from trt_skin.outputs.options import OutputOptions
 from trt_skin.sources import Listing
+
+if TYPE_CHECKING:
+    from trt_skin.cluster.runner import Cluster
 
 
 @contextmanager
@@ -27,3 +32,21 @@ def on_ray(
         from trt_skin.cluster.driver import Driver
 
         yield Driver(bundle, options, settings, cores).results, bundle
+
+
+@contextmanager
+def on_cluster(
+    address: str,
+    listing: Listing,
+    options: dict[str, Any],
+    cores: int | None,
+    needs: Path | None = None,
+) -> Iterator["Cluster"]:
+    """`options` are for `load`, `cores` for each actor, and every actor must see `needs`."""
+    if listing.live or listing.watch:
+        raise TrtSkinError("--ray needs a fixed list of inputs: leave it out for a live source")
+    bundle = Bundle.open(options["model"]).at(options["sensitivity"], options["threshold"])
+    with connected(address), budget.shared() as token:
+        from trt_skin.cluster.runner import Cluster
+
+        yield Cluster(bundle, options, cores, needs, token)

@@ -2,14 +2,14 @@
 
 import os
 from collections.abc import Iterable, Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from trt_skin.cluster.worker import Chunk
 from trt_skin.errors import TrtSkinError
-from trt_skin.sources import Item
+from trt_skin.sources.item import Item, Task
 
-RETRIES = 10  # of a chunk: an input that kills every worker must not keep a run going for ever
+RETRIES = 10  # of a chunk: a machine that kills every actor must not keep a run going for ever
 
 _SMALLEST_CHUNK = 4
 # Inputs in a chunk: enough to hide Ray's cost for a task, and little to lose with a worker.
@@ -68,4 +68,19 @@ def chunks(inputs: Iterable[tuple[Item, set[str]]], actors: Actors) -> Iterator[
             yield chunk
             chunk = Chunk()
     if chunk.inputs:
+        yield chunk
+
+
+def task_chunks(tasks: Iterable[Task], actors: Actors) -> Iterator[list[Task]]:
+    """Chunks grow as the listing goes on, so that a short one still spreads over every actor."""
+    chunk: list[Task] = []
+    for seen, task in enumerate(tasks):
+        if isinstance(path := task.input.content, str):  # actors have working folders of their own
+            task = replace(task, input=replace(task.input, content=os.path.join(os.getcwd(), path)))
+        chunk.append(task)
+        size = min(actors.chunk_size, max(_SMALLEST_CHUNK, seen // (2 * actors.count)))
+        if len(chunk) >= size or task.input.kind == "video":
+            yield chunk
+            chunk = []
+    if chunk:
         yield chunk

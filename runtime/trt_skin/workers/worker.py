@@ -11,6 +11,7 @@ from itertools import batched
 from typing import Any
 
 import cv2
+import numpy as np
 
 from trt_skin.backends.base import Backend, Outputs
 from trt_skin.bundle import Bundle
@@ -171,6 +172,11 @@ def stills_of(given: Input, tally: Counter[str], stop: threading.Event) -> Itera
         return
     for item in frames_of([Item(given.source, given.content, given.kind)], tally, stop):
         yield Still(item.content, item.frame, item.fps)
+
+
+def warm_up(backend: Backend, bundle: Bundle) -> None:
+    size = bundle.metadata.frame_size
+    backend.run([np.zeros((size, size, 3), np.uint8)])
 
 
 @contextmanager

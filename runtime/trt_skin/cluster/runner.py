@@ -1,0 +1,122 @@
+"""The driver's side of a run on Ray Data. Import it only once `connected` has set Ray up."""
+
+import logging
+import os
+import pickle
+import warnings
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import pyarrow
+import ray.data
+from ray.exceptions import RayError
+
+from trt_skin.bundle import Bundle
+from trt_skin.cluster.actor import Actor, ModelSpec, try_model
+from trt_skin.cluster.plan import RETRIES, plan_actors, task_chunks
+from trt_skin.errors import TrtSkinError
+from trt_skin.sources.item import Task
+from trt_skin.sources.listing import Listing
+from trt_skin.workers.child import Reply
+from trt_skin.workers.pool import opened
+from trt_skin.workers.worker import Work
+
+log = logging.getLogger(__name__)
+
+
+class Cluster:
+    """Stands in for a `Model`. Each chunk's values come once, however often it was run."""
+
+    def __init__(
+        self,
+        bundle: Bundle,
+        options: dict[str, Any],
+        cores: int | None,
+        needs: Path | None,
+        budget: str,
+    ) -> None:
+        self.bundle, self.pixel_size = bundle, options.get("pixel_size")
+        nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
+        self._actors = plan_actors(nodes, options, cores)
+        self._needs = needs and needs.absolute()
+        options = dict(options)
+        for key in ("model", "engine"):
+            if options[key] not in (None, "shipped"):
+                options[key] = os.path.abspath(options[key])
+        if not self._actors.gpus:  # keep off the GPUs that Ray has not given to this run
+            options["device"] = "cpu"
+        self._spec = ModelSpec(options, bundle.digest, self._actors.cores, budget)
+        self._share = {"num_cpus": self._actors.cores, "num_gpus": self._actors.gpus}
+        self._told: set[tuple[int, str]] = set()
+
+    def warm_up(self) -> None:
+        """Load and run the model once, on one of the cluster's machines."""
+        trial = ray.remote(max_calls=1, **self._share)(try_model)
+        with _giving_up():
+            list(self._opened(ray.get(trial.remote(self._spec))))
+
+    def answer[T](
+        self,
+        tasks: Iterable[Task],
+        finish: Callable[[Work], T],
+        listing: Listing | None = None,
+        *,
+        keep_images: bool = False,
+    ) -> Generator[list[T], None, None]:
+        """As `Model.answer`, but every task is listed first, and chunks come as they finish."""
+        actors = self._actors
+        _configure()
+        # Ray spills these to disk if need be, as it may for a tar file, whose images are in them.
+        blocks: list[Any] = [
+            ray.put(pyarrow.table({"chunk": [pickle.dumps(chunk)]}))
+            for chunk in task_chunks(tasks, actors)
+        ]
+        if not blocks:
+            return
+        count = min(actors.count, len(blocks))
+        share = f"{actors.cores} core(s){' and a GPU' * actors.gpus}"
+        log.info("Starting %d actor(s) on Ray, each with %s", count, share)
+        replies = ray.data.from_arrow_refs(blocks).map_batches(
+            Actor,
+            fn_constructor_args=(self._spec, finish, keep_images, self._needs),
+            batch_size=None,
+            compute=ray.data.ActorPoolStrategy(min_size=1, initial_size=count, max_size=count),
+            max_task_retries=RETRIES,
+            **self._share,
+        )
+        with _giving_up():
+            for batch in replies.iter_batches(batch_size=None, prefetch_batches=0):
+                for reply in batch["reply"]:
+                    yield from self._opened(pickle.loads(reply))
+
+    def _opened[T](self, reply: Reply[T]) -> Iterator[list[T]]:
+        """Every actor says which back end it uses, and once is enough."""
+        reply.notes = [note for note in reply.notes if note not in self._told]
+        self._told.update(note for note in reply.notes if note[0] == logging.INFO)
+        return opened(reply)
+
+
+@contextmanager
+def _giving_up() -> Iterator[None]:
+    try:
+        yield
+    except RayError as error:
+        cause = str(getattr(error, "cause", error)).strip().partition("\n")[0]
+        raise TrtSkinError(
+            f"Ray gave up ({cause}): see that every machine has this trt-skin and enough "
+            "memory, then add --resume"
+        ) from error
+
+
+def _configure() -> None:
+    context = ray.data.DataContext.get_current()
+    context.execution_no_progress_timeout_s = -1  # a long video reports only at its end
+    # A limit on retries has no other way in.
+    warnings.filterwarnings("ignore", "`ray_remote_args` is deprecated")
+    # The run has its own progress bar, and Ray Data still keeps its log file.
+    context.enable_progress_bars = context.print_on_execution_start = False
+    for handler in logging.getLogger("ray.data").handlers:
+        if type(handler).__name__ != "SessionFileHandler":
+            handler.setLevel(logging.CRITICAL)
