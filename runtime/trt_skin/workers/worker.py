@@ -15,13 +15,12 @@ import numpy as np
 
 from trt_skin.backends.base import Backend, Outputs
 from trt_skin.bundle import Bundle
-from trt_skin.decode import Picture, read_frame
-from trt_skin.decode.read import plain_jpeg
+from trt_skin.decode import Picture, plain_jpeg, read_frame
 from trt_skin.errors import ImageError
 from trt_skin.legend import Legend
 from trt_skin.result import Result
 from trt_skin.sources.item import Input, Item, Still, Task
-from trt_skin.sources.stills import frames_of
+from trt_skin.sources.stills import stills_of
 from trt_skin.steady import scene_of
 from trt_skin.streaming import LARGEST_GROUP
 
@@ -99,7 +98,7 @@ class Worker[T]:
         for task in tasks:
             if self._before:
                 task = self._before(task)
-            for still in stills_of(task.input, tally, stop):
+            for still in _stills_of(task.input, tally, stop):
                 if still.frame not in task.done:
                     yield self.begin(task, still)
 
@@ -148,9 +147,10 @@ class Worker[T]:
 
     def _decode(self, work: Work, content: Any) -> None:
         job, result = self._job, work.result
-        decoded = read_frame(content, job.bundle.metadata.frame_size, bgr=job.bgr)
+        size = job.bundle.metadata.frame_size
+        decoded = read_frame(content, size, bgr=job.bgr, keep_picture=job.keep_images)
         work.frame, result.width, result.height = decoded.frame, decoded.width, decoded.height
-        result.spacing = decoded.spacing or result.spacing
+        work.picture, result.spacing = decoded.picture, decoded.spacing or result.spacing
 
     def _decode_on_device(self, batch: list[Work]) -> None:
         files = [work.jpeg for work in batch if work.jpeg]
@@ -166,12 +166,10 @@ class Worker[T]:
                 work.result.error = str(error)
 
 
-def stills_of(given: Input, tally: Counter[str], stop: threading.Event) -> Iterator[Still]:
+def _stills_of(given: Input, tally: Counter[str], stop: threading.Event) -> Iterator[Still]:
     if isinstance(given, Item) and given.kind == "opened":
-        yield Still(given.content, given.frame, given.fps)
-        return
-    for item in frames_of([Item(given.source, given.content, given.kind)], tally, stop):
-        yield Still(item.content, item.frame, item.fps)
+        return iter([Still(given.content, given.frame, given.fps)])
+    return stills_of(given, tally, stop)
 
 
 def warm_up(backend: Backend, bundle: Bundle) -> None:
