@@ -8,7 +8,7 @@ from typing import Any
 
 import click
 
-from trt_skin.cli.options import model_options
+from trt_skin.cli.options import model_options, pixel_size_option
 from trt_skin.errors import TrtSkinError, needs_extra
 
 log = logging.getLogger(__name__)
@@ -33,6 +33,7 @@ Examples:
     help="The largest upload. A larger one gets 413.",
 )
 @model_options
+@pixel_size_option
 def serve(host: str, port: int, queue: int, max_megabytes: float, **options: Any) -> None:
     """Answer over HTTP: POST an image to /predict, or drop it on the front page.
 

@@ -8,7 +8,6 @@ from importlib.metadata import version
 from importlib.resources import files
 from typing import Annotated, Any
 
-import numpy as np
 from fastapi import FastAPI, HTTPException, Query, Request, Response
 from fastapi.exceptions import RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse
@@ -16,9 +15,11 @@ from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from trt_skin.decode.picture import TOO_LARGE
+from trt_skin.errors import ImageError
+from trt_skin.legend import DISCLAIMER, Legend
 from trt_skin.model import Model
 from trt_skin.result import Result
-from trt_skin.server.answers import Answer, MaskForm, Problem, answer_json
+from trt_skin.server.answers import Answer, MaskForm, Problem, answer_json, preview_of
 from trt_skin.server.batcher import RequestBatcher
 from trt_skin.server.metrics import Metrics
 from trt_skin.server.uploads import read_image, refuse
@@ -41,7 +42,7 @@ _PROBLEMS = {
 }
 _PAGE_POLICY = (
     "default-src 'none'; script-src 'unsafe-inline'; style-src 'unsafe-inline'; "
-    "img-src blob: data:; connect-src 'self'"
+    "img-src data:; connect-src 'self'"
 )
 
 
@@ -56,20 +57,25 @@ class _Routes:
 
     @asynccontextmanager
     async def lifespan(self, _app: FastAPI) -> AsyncIterator[None]:
-        with closing(RequestBatcher(self._model, self._metrics.batch_size.observe)) as self._desk:
+        with closing(
+            RequestBatcher(self._model, self._metrics.batch_size.observe)
+        ) as self._batcher:
             yield
 
     async def predict(
         self,
         request: Request,
         mask: Annotated[MaskForm, Query(description="The form of the mask")] = "outline",
+        preview: Annotated[
+            bool, Query(description="Send back the image, small and upright")
+        ] = False,
     ) -> Response:
         """Outline and classify the lesion in one image. The image is not stored."""
         try:
             if self._held >= self._queue:
                 await refuse(request, _full())
             with self._metrics.seconds.time():
-                response = await self._answer(request, mask)
+                response = await self._answer(request, mask, preview)
         except HTTPException as error:
             self._metrics.requests.labels(error.status_code).inc()
             raise
@@ -84,18 +90,25 @@ class _Routes:
         """The model is loaded, and the queue has room."""
         if self._held >= self._queue:
             raise _full()
-        classes = self._model.bundle.metadata.classes
-        return {"status": "ready", "backend": str(self._model.backend), "classes": classes}
+        legend = Legend.of(self._model.bundle)
+        return {
+            "status": "ready",
+            "backend": str(self._model.backend),
+            "classes": legend.classes,
+            "class_names": legend.names,
+            "threshold": legend.threshold,
+        }
 
     async def metrics(self) -> Response:
         """Counts and timings, in Prometheus's text format."""
         return Response(generate_latest(self._metrics.registry), media_type=CONTENT_TYPE_LATEST)
 
-    async def _answer(self, request: Request, form: MaskForm) -> Response:
+    async def _answer(self, request: Request, form: MaskForm, preview: bool) -> Response:
         self._held += 1
         try:
             image = await read_image(request, self._most_bytes)
-            answer = self._desk.submit(image, partial(_response, form=form))
+            render = partial(_response, form=form, shown=image if preview else None)
+            answer = self._batcher.submit(image, render)
             try:
                 return await asyncio.wrap_future(answer)
             except Exception:
@@ -106,12 +119,11 @@ class _Routes:
 
 def create_app(model: Model, queue: int, most_bytes: int) -> FastAPI:
     """Runs the model once, so that the first request does not wait for it to be compiled."""
-    size = model.bundle.metadata.frame_size
-    model.backend.run([np.zeros((size, size, 3), np.uint8)])
+    model.warm_up()
     routes = _Routes(model, queue, most_bytes)
     app = FastAPIOffline(
         title="trt-skin",
-        summary="Outline and classify skin lesions. For research, not for diagnosis.",
+        summary=f"Outline and classify skin lesions. {DISCLAIMER}",
         version=version("trt-skin"),
         redoc_url=None,
         lifespan=routes.lifespan,
@@ -132,12 +144,18 @@ def create_app(model: Model, queue: int, most_bytes: int) -> FastAPI:
 
 def _front_page() -> HTMLResponse:
     page = files(__package__).joinpath("page.html").read_text(encoding="utf-8")
+    page = page.replace("{{disclaimer}}", DISCLAIMER)
     return HTMLResponse(page, headers={"Content-Security-Policy": _PAGE_POLICY})
 
 
-def _response(result: Result, form: MaskForm) -> Response:
+def _response(result: Result, form: MaskForm, shown: bytes | None) -> Response:
+    """`shown` is the upload, if a preview of it is wanted."""
     if result.error is None:
-        return Response(answer_json(result, form), media_type="application/json")
+        try:
+            preview = shown and preview_of(shown)
+        except ImageError as error:
+            return _problem(422, str(error))
+        return Response(answer_json(result, form, preview), media_type="application/json")
     if result.width:  # the image was read, so the fault is the model's
         return _problem(500, result.error)
     return _problem(413 if result.error == TOO_LARGE else 422, result.error)
