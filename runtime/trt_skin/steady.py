@@ -24,7 +24,7 @@ _MEMORY = 30  # stills; older ones fade from the average
 _VIEW_SIZE = 8
 # A scene goes on while either view is this near its average: the RMS, in 8-bit levels. The whole
 # picture holds still when the outline wavers, and the lesion's view when the camera moves.
-_SAME_SCENE = np.array([3.0, 4.0])
+_SAME_SCENE = np.array([2.0, 6.0])
 
 _Steady = tuple[str | None, float | None, bool | None]  # label, malignant, suspicious
 _NO_ANSWER: _Steady = (None, None, None)
