@@ -139,3 +139,18 @@ def test_a_sample_is_seeded_and_dark_where_its_mask_is(size):
     assert pixels.shape == (*size[::-1], 3) and np.array_equal(pixels, draw(3, *size)[0])
     assert not np.array_equal(mask, draw(4, *size)[1])
     assert pixels[mask].mean() < 0.7 * pixels[~mask].mean()
+
+
+@pytest.mark.parametrize(("across", "down"), [(0, 0), (-250, 0), (250, 0), (0, -170), (0, 170)])
+def test_a_mask_that_an_edge_cuts_says_so(across, down):
+    measures = measured(lambda x, y: 100 - np.hypot(x - across, y - down))
+    assert measures.touches_edge is bool(across or down)
+
+
+@pytest.mark.parametrize("seed", range(12))
+def test_the_largest_region_is_whole_and_alone(seed):
+    runs = Runs.from_logits(random_logits(seed) - 0.3, 300, 200)
+    mask, kept = runs.to_array().view(np.uint8), runs.largest_region().to_array()
+    borders = cv2.findContours(mask, cv2.RETR_EXTERNAL, cv2.CHAIN_APPROX_NONE)[0]
+    largest = sorted(borders, key=cv2.contourArea)[-1:]
+    assert np.array_equal(kept, cv2.drawContours(np.zeros_like(mask), largest, -1, 1, cv2.FILLED))

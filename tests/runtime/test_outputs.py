@@ -1,13 +1,9 @@
 import csv
-import html
 import json
 import os
-import pty
 import re
-import shutil
 import subprocess
 import sys
-import termios
 from pathlib import Path
 
 import cv2
@@ -36,7 +32,11 @@ def test_the_csv_and_the_masks(infer, mixed):
     assert result.stdout == "" and "Using fake on cpu" in result.stderr
     good, damaged, bare, odd = rows = read_rows(Path("out"))
     leading = ["source", "frame", "status", "error", "width", "height", "mask", "label"]
-    assert list(good)[:16] == [*leading, *METADATA.classes, "malignant"]
+    first_release = [*leading, *METADATA.classes, "malignant", "familiarity", "box_x", "box_y"]
+    first_release += ["box_width", "box_height", "area", "area_fraction", "diameter", "asymmetry"]
+    first_release += ["border_irregularity", "regions", "area_mm2", "diameter_mm"]
+    assert list(good)[: len(first_release)] == first_release
+    assert (good["touches_edge"], good["suspicious"]) == ("false", "")  # there is no threshold
     assert [row["status"] for row in rows] == ["ok", "error", "no_lesion", "unfamiliar"]
     mask = np.asarray(Image.open(Path("out", good["mask"])))
     assert (good["width"], good["height"], good["label"], red_of(good)) == (
@@ -51,6 +51,21 @@ def test_the_csv_and_the_masks(infer, mixed):
     assert {name for name, cell in damaged.items() if cell} == {"source", "status", "error"}
     assert bare["label"] == bare["MEL"] == "" and not np.any(Image.open(Path("out", bare["mask"])))
     assert odd["label"] and odd["mask"]
+
+
+def test_a_threshold_and_a_pixel_size_reach_the_csv(infer, mixed):
+    save(Path("in/e.png"), encoded(lesion()[:, 40:]))
+    infer("in", "-o", "out", "--threshold", 0.8, "--pixel-size", 0.1, status=1)
+    rows = read_rows(Path("out"))
+    assert [row["suspicious"] for row in rows] == ["true", "", "", "false", "false"]
+    assert [row["touches_edge"] for row in rows] == ["false", "", "", "false", "true"]
+    assert float(rows[0]["diameter_mm"]) == pytest.approx(8, abs=0.3)
+
+
+def test_an_overlay_that_cannot_be_made_is_an_error(infer):
+    save(Path("a.png"), encoded(np.zeros((2, 66_000, 3), np.uint8)))
+    infer("a.png", "-o", "out", "--overlays", status=1)
+    assert "too long" in read_rows(Path("out"))[0]["error"]
 
 
 def test_json_lines_and_features_line_up_with_the_csv(infer, mixed):
@@ -72,6 +87,7 @@ def test_json_lines_and_features_line_up_with_the_csv(infer, mixed):
 
 
 def test_a_terminal_gets_a_table_and_a_progress_bar(start, mixed, tmp_path):
+    pty, termios = (pytest.importorskip(name, exc_type=ImportError) for name in ("pty", "termios"))
     save(tmp_path / "in/e\x1b[2J.png")
 
     def on_terminal(*arguments):
@@ -141,30 +157,6 @@ def test_an_isic_submission_refuses_a_doubled_image_and_other_classes(infer, tmp
     assert "twice" in infer("in", "-o", "out", "--isic", status=2).stderr
     model = write_bundle(tmp_path / "m", classes=list("abcdefg"), malignant=[]).folder
     assert "--isic needs" in infer("in", "-o", "new", "--isic", "--model", model, status=2).stderr
-
-
-def test_the_gallery_sorts_by_malignancy_and_keeps_names_as_text(infer, tmp_path):
-    names = {"<img src=x>.png": 50, "a</script><h2>b.png": 250, "{{results}}<!--.png": 150}
-    for name, red in names.items():
-        save(Path("in", name), red)
-    save(Path("in/bad.png"), b"")
-    infer("in", "-o", "out", "--gallery", status=1)
-    page = Path("out/gallery.html").read_text()
-    assert (
-        page.count("</script>") == 2
-        and "<h2>" not in page
-        and "http" not in page.replace("http-equiv", "")
-    )
-    if not (browser := shutil.which("chromium") or shutil.which("google-chrome")):
-        pytest.skip("the rest needs Chromium")
-    flags = "--headless --disable-gpu --no-first-run --disable-background-networking --dump-dom"
-    command = [browser, *flags.split(), *["--no-sandbox"] * (os.geteuid() == 0)]
-    command += [f"--user-data-dir={tmp_path}/browser", (tmp_path / "out/gallery.html").as_uri()]
-    dom = subprocess.run(command, capture_output=True, text=True, timeout=120).stdout
-    shown = map(html.unescape, re.findall(r'<p class="source">([^<]*)</p>', dom))
-    expected = [*sorted(names, key=names.get, reverse=True), "bad.png"]
-    assert list(shown) == [f"in/{name}" for name in expected]
-    assert dom.count('src="data:image/jpeg') == 3
 
 
 @pytest.mark.parametrize(

@@ -51,6 +51,19 @@ def test_the_answer_is_the_librarys_with_a_mask_or_its_outline(server, fake_bund
     assert server.ask("/predict?mask=none", image)[1] == {**answer, "outline": None}
 
 
+def test_the_answer_names_its_threshold_and_classes_and_can_carry_a_preview(serve, server):
+    assert server.ask("/predict", encoded(lesion(200)))[1]["suspicious"] is None
+    server = serve("--threshold=0.6")
+    answer = server.ask("/predict?preview=true", encoded(lesion(200, 1600, 1200)))[1]
+    assert (answer["suspicious"], answer["threshold"]) == (True, 0.6)
+    assert answer["label_name"] == answer["class_names"]["MEL"] == "Melanoma"
+    assert answer["measures"]["touches_edge"] is False
+    assert Image.open(io.BytesIO(base64.b64decode(answer["preview"]))).size == (800, 600)
+    assert server.ask("/ready")[1]["threshold"] == 0.6
+    bare = server.ask("/predict", encoded(np.full((40, 40, 3), SKIN, np.uint8)))[1]
+    assert bare["suspicious"] is bare["preview"] is None
+
+
 def test_bare_skin_has_no_outline_and_no_scores(server):
     answer = server.ask("/predict", encoded(np.full((40, 40, 3), SKIN, np.uint8)))[1]
     assert (answer["status"], answer["outline"], answer["probabilities"]) == ("no_lesion", [], {})
