@@ -64,7 +64,7 @@ def test_an_overlay_reads_its_file_again_or_takes_the_image(model, tmp_path):
     result = model.predict(pixels)
     assert result.overlay(pixels) == of_file == result.overlay(pixels[..., ::-1], bgr=True)
     assert np.array_equal(pixels, lesion(200))
-    assert of_file.getpixel(tuple(result.outline[0][-1].tolist())) == pytest.approx(
+    assert of_file.getpixel(tuple(max(result.outline[0].tolist()))) == pytest.approx(
         (0, 255, 120), abs=30
     )
     with pytest.raises(ImageError, match=r"give overlay\(\) the image"):

@@ -36,7 +36,7 @@ class Answer(BaseModel):
     )
     mask: str | None = Field(description="With mask=png: a 0/255 PNG of the same size, in base64")
     preview: str | None = Field(
-        description=f"With preview=true: a JPEG of the upright image, at most {PREVIEW_SIZE} pixels long, in base64"
+        description="With preview=true: a small JPEG of the upright image, in base64"
     )
 
 
@@ -60,5 +60,5 @@ def answer_json(result: Result, form: MaskForm, preview: bytes | None) -> str:
 
 
 def preview_of(image: bytes) -> bytes:
-    """The picture as the model's decoder sees it, which a browser may not, or not the same way up."""
+    """The picture as we decode it. A browser may fail to, or may turn it another way."""
     return encode_jpeg(read_picture(image, longest=PREVIEW_SIZE).pixels, 85)
