@@ -4,6 +4,8 @@ import base64
 import html
 import math
 import os
+import threading
+from collections import Counter
 from contextlib import suppress
 from dataclasses import dataclass, field
 from typing import Any, Literal
@@ -22,6 +24,9 @@ from trt_skin.errors import ImageError
 from trt_skin.legend import DISCLAIMER, Legend
 from trt_skin.masks.measures import Measures, measure
 from trt_skin.masks.runs import Runs
+from trt_skin.sources.item import Input
+from trt_skin.sources.kinds import kind_of_file
+from trt_skin.sources.stills import stills_of
 
 Status = Literal["ok", "no_lesion", "unfamiliar", "error"]
 
@@ -179,18 +184,28 @@ class Result:
         scale = _NOTEBOOK_SIZE / max(self.width, self.height)
         width, height = (max(1, round(side * scale)) for side in (self.width, self.height))
         with suppress(ImageError):
-            return shrink(self._picture(None, False).pixels, width, height)
+            return shrink(self._picture(None, False, _NOTEBOOK_SIZE).pixels, width, height)
         return np.full((height, width, 3), 110, np.uint8)
 
-    def _picture(self, image: ImageSource | None, bgr: bool) -> Picture:
+    def _picture(self, image: ImageSource | None, bgr: bool, longest: int | None = None) -> Picture:
         if self.raw is None:
             raise ImageError(f"{self.source} has no overlay, since {self.error}")
-        if image is None and not os.path.isfile(self.source):
-            raise ImageError(f"{self.source} is no file to read again: give overlay() the image")
-        picture = read_picture(self.source if image is None else image, bgr=bgr)
+        content = self._content() if image is None else image
+        picture = read_picture(content, bgr=bgr, longest=longest)
         if (picture.width, picture.height) != (self.width, self.height):
             raise ImageError(
                 f"the image is {picture.width}×{picture.height} pixels, and the result is for "
                 f"{self.width}×{self.height}: give overlay() the image that the model saw"
             )
         return picture
+
+    def _content(self) -> Any:
+        """The file, or this result's still of it."""
+        if os.path.isfile(self.source):
+            if self.frame is None:
+                return self.source
+            file = Input(self.source, self.source, kind_of_file(self.source) or "video")
+            for still in stills_of(file, Counter(), threading.Event()):
+                if still.frame == self.frame:
+                    return still.load()
+        raise ImageError(f"{self._name()} is no file to read again: give overlay() the image")

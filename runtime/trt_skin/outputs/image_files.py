@@ -7,9 +7,11 @@ from importlib import import_module
 from pathlib import Path
 from typing import Any
 
+import numpy as np
+
 from trt_skin.bundle import Bundle
 from trt_skin.columns import Columns
-from trt_skin.decode import read_picture
+from trt_skin.decode import budget, read_picture
 from trt_skin.drawing import LONGEST_JPEG, encode_jpeg
 from trt_skin.errors import ImageError
 from trt_skin.files import write_atomically
@@ -18,8 +20,9 @@ from trt_skin.outputs import gallery, isic, layout
 from trt_skin.outputs.options import OutputOptions
 from trt_skin.outputs.rows import printable
 from trt_skin.result import Result
-from trt_skin.sources.item import Item
 from trt_skin.workers.worker import Work
+
+_OVERLAY_BYTES = 12  # of memory for each pixel, from decoding it to encoding it
 
 
 @dataclass(slots=True)
@@ -93,24 +96,19 @@ class ImageOutputs:
     def _add_dicom_seg(self, work: Work, made: Made) -> None:
         from trt_skin.outputs.dicom_seg import encode_segmentation
 
-        item = Item(
-            work.input.source,
-            work.still.content,
-            "dicom"
-            if hasattr(work.still.content, "owner") and work.still.content.owner
-            else "image",
-            frame=work.still.frame,
-        )
-        if content := encode_segmentation(item, work.result, self._bundle):
+        if content := encode_segmentation(work.still.load(), work.result, self._bundle):
             made.files.append((f"{layout.DICOM_SEG}/{work.stem}_seg.dcm", content))
 
 
 def _overlay(work: Work) -> bytes:
     """A JPEG of the upright image at full size, with the outline and the answer."""
-    picture = work.picture or read_picture(work.still.load())
-    if max(picture.width, picture.height) > LONGEST_JPEG:
+    result = work.result
+    assert result.width and result.height
+    if max(result.width, result.height) > LONGEST_JPEG:
         raise ImageError("the image is too long for a JPEG overlay: crop it")
-    return encode_jpeg(work.result.annotated(picture.pixels.copy()), 90)
+    with budget.reserve(_OVERLAY_BYTES * result.width * result.height):
+        picture = work.picture or read_picture(work.still.load())
+        return encode_jpeg(result.annotated(np.require(picture.pixels, requirements="CW")), 90)
 
 
 # For the journal's callers, until the run record replaces them.
