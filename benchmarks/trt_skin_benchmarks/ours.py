@@ -27,9 +27,8 @@ def infer(model: Model, folder: Path, output: Path, settings: OutputOptions | No
     """What `trt-skin infer FOLDER -o OUTPUT` does once its model is loaded."""
     with as_a_command():
         logging.getLogger("trt_skin").setLevel(logging.WARNING)
-        settings = settings or OutputOptions()
-        job = run.in_this_process(model, settings), model.bundle, Listing(folder), settings
-        if failed := run.fill_folder(*job, (0, 1), output, "new"):
+        call = run.Call(Listing(folder), settings or OutputOptions(), workers=0)
+        if failed := run.fill_folder(call, output, run.with_model(model)):
             raise TrtSkinError(f"{failed} files could not be read: time others")
 
 

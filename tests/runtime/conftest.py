@@ -1,4 +1,5 @@
 import os
+import signal
 import subprocess
 import sys
 import threading
@@ -13,6 +14,18 @@ from trt_skin.cli.main import main
 from trt_skin.model import Model
 
 REPOSITORY = Path(__file__).parents[2]
+
+
+def interrupt(process):
+    """Ctrl-C. Windows sends it to a console, so a second process joins this one's own."""
+    if sys.platform != "win32":
+        return process.send_signal(signal.SIGINT)
+    script = (
+        "import ctypes; k = ctypes.windll.kernel32; k.FreeConsole(); "
+        f"k.AttachConsole({process.pid}); k.SetConsoleCtrlHandler(None, 1); "
+        "k.GenerateConsoleCtrlEvent(0, 0)"
+    )
+    return subprocess.run([sys.executable, "-c", script], check=True)
 
 
 @pytest.fixture(autouse=True)
@@ -55,7 +68,8 @@ def start(fake_bundle, tmp_path):
     def run(*arguments, delay=0.0, **options):
         words = ["-m", "tests.runtime.fake", "infer", "--model", fake_bundle.folder, *arguments]
         environment = {**os.environ, "PYTHONPATH": str(REPOSITORY), "FAKE_DELAY": str(delay)}
-        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "text": True, **options}
+        pipes = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "encoding": "utf-8"}
+        pipes |= {"creationflags": getattr(subprocess, "CREATE_NO_WINDOW", 0), **options}
         processes.append(
             subprocess.Popen([sys.executable, *words], cwd=tmp_path, env=environment, **pipes)
         )

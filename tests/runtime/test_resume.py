@@ -1,15 +1,14 @@
 import errno
 import os
 import random
-import resource
 import shutil
-import signal
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
+from tests.runtime.conftest import interrupt
 from tests.runtime.fake import write_bundle
 from tests.runtime.pictures import (
     dicom,
@@ -45,16 +44,16 @@ def finish(infer, *more):
 
 def records(folder="out"):
     journal = Path(folder, "journal.jsonl")
-    return journal.read_bytes().count(b"\n") - 1 if journal.exists() else 0
+    return journal.read_bytes().count(b'{"is":"answer"') if journal.exists() else 0
 
 
-@pytest.mark.parametrize("stopper", [signal.SIGKILL, signal.SIGINT])
+@pytest.mark.parametrize("stopper", [subprocess.Popen.kill, interrupt])
 def test_a_stopped_run_resumes_to_the_same_files(infer, start, unbroken, stopper):
     process = start("in", "in/0/0.jpg", "-o", "out", *EVERYTHING, delay=0.1)
     wait_until(lambda: records() >= 5)
-    process.send_signal(stopper)
+    stopper(process)
     _, printed = process.communicate(timeout=20)
-    if stopper == signal.SIGINT:
+    if stopper is interrupt:
         assert process.returncode == 130 and "--resume" in printed and "Traceback" not in printed
         assert len(read_rows(Path("out"))) == records()
     assert records() < records("whole")
@@ -65,10 +64,13 @@ def test_a_stopped_run_resumes_to_the_same_files(infer, start, unbroken, stopper
 def test_any_remains_of_a_crash_resume_to_the_same_files(infer, unbroken, seed):
     chance = random.Random(seed)
     shutil.copytree("whole", "out")
-    header, *lines = Path("out/journal.jsonl").read_bytes().splitlines(keepends=True)
-    chance.shuffle(lines)
-    body = b"".join(lines)
-    Path("out/journal.jsonl").write_bytes(header + body[: chance.randrange(len(body))])
+    lines = Path("out/journal.jsonl").read_bytes().splitlines(keepends=True)
+    first = next(n for n, line in enumerate(lines) if b'"is":"answer"' in line)
+    answers = [line for line in lines if b'"is":"answer"' in line]
+    chance.shuffle(answers)
+    body = b"".join(answers)
+    remains = b"".join(lines[:first]) + body[: chance.randrange(len(body))]
+    Path("out/journal.jsonl").write_bytes(remains)
     for mask in chance.sample(sorted(Path("out/masks").rglob("*.png")), 3):
         mask.rename(mask.with_name(f".{mask.name}.part"))
     save(Path("out/.0123456789abcdef.tmp"), b"half a table")
@@ -95,6 +97,8 @@ def test_a_disk_that_fills_during_a_mask(infer, unbroken, monkeypatch, room):
 
 
 def test_a_disk_that_fills_during_a_journal_line(infer, start, unbroken):
+    resource = pytest.importorskip("resource")
+
     def limit():
         resource.setrlimit(resource.RLIMIT_FSIZE, (30_000, 30_000))
 
@@ -132,7 +136,8 @@ def test_resuming_does_only_what_is_new_and_keeps_input_order(infer, tmp_path):
     assert [row["mask"] for row in rows[1:3]] == [
         f"masks/{s}_segmentation.png" for s in ("b.jpg", "b")
     ]
-    assert "5 done before" in infer("in", "-o", "out", "--resume").stderr
+    again = infer(tmp_path / "in", "-o", "out", "--resume").stderr
+    assert "5 done before" in again and "Using" not in again
     assert read_rows(Path("out")) == rows
 
 
@@ -150,8 +155,7 @@ def test_earlier_results_are_left_alone_unless_told(infer, tmp_path):
         assert tree(Path("out")) == before
     save(Path("out/masks/mine.txt"), b"keep")
     infer("b.png", "-o", "out", "--overwrite", "--model", other)
-    assert set(tree(Path("out"))) == {
-        ".lock",
+    assert set(tree(Path("out"))) - {".lock"} == {
         "results.csv",
         "masks/mine.txt",
         "masks/b_segmentation.png",
@@ -162,7 +166,7 @@ def test_earlier_results_are_left_alone_unless_told(infer, tmp_path):
 @pytest.mark.parametrize("options", [[], ["--resume"]])
 def test_files_of_the_users_own_are_not_overwritten(infer, name, options):
     mine = save(Path("out", name), b"mine")
-    assert "--overwrite" in infer(save(Path("a.png")), "-o", "out", *options, status=2).stderr
+    assert mine.name in infer(save(Path("a.png")), "-o", "out", *options, status=2).stderr
     assert mine.read_bytes() == b"mine"
 
 
@@ -171,7 +175,7 @@ def test_a_second_run_keeps_out_and_ctrl_c_ends_one_that_waits_for_input(infer, 
     print(save(Path("a.png")), file=process.stdin, flush=True)
     wait_until(lambda: records() == 1)
     assert "another run" in infer("a.png", "-o", "out", "--overwrite", status=2).stderr
-    process.send_signal(signal.SIGINT)
+    interrupt(process)
     assert process.wait(20) == 130 and len(read_rows(Path("out"))) == 1
 
 

@@ -11,11 +11,14 @@ import pytest
 
 from tests.runtime.pictures import encoded, lesion, read_rows, red_of, save
 from trt_skin.outputs.naming import Naming
-from trt_skin.sources import Item, Listing
+from trt_skin.sources.item import Input
+from trt_skin.sources.listing import Listing
+
+posix_only = pytest.mark.skipif(os.name != "posix", reason="needs links, pipes or odd names")
 
 
 def found(*sources):
-    return [item.source for item in Listing(sources).items()]
+    return [Path(given.source).as_posix() for given in Listing(sources).inputs()]
 
 
 @pytest.fixture(autouse=True)
@@ -29,10 +32,9 @@ def test_a_folder_gives_its_images_under_any_name_and_passes_over_the_rest(infer
         save(Path("in", name), red)
     for name in ("._A.JPG", ".DS_Store", "Thumbs.db", "__MACOSX/x.jpg", "notes.txt", "c.jpg.part"):
         save(Path("in", name), b"\0\5\26\7 litter")
-    os.mkfifo("in/pipe.jpg")
     result = infer("in", "-o", "out")
     rows = read_rows(Path("out"))
-    assert [(row["source"], red_of(row)) for row in rows] == [
+    assert [(Path(row["source"]).as_posix(), red_of(row)) for row in rows] == [
         (f"in/{name}", red) for red, name in enumerate(images)
     ]
     assert rows[2]["mask"] == "masks/dir.jpg/病变 é_segmentation.png"
@@ -40,6 +42,7 @@ def test_a_folder_gives_its_images_under_any_name_and_passes_over_the_rest(infer
     assert found("in/Thumbs.db", "in/._A.JPG") == []
 
 
+@posix_only
 def test_links_are_followed_and_loops_are_not():
     save(Path("in/sub/a.jpg"))
     save(Path("elsewhere/b.jpg"))
@@ -79,7 +82,8 @@ def test_an_output_folder_inside_the_input_is_not_read_back(infer, output):
     infer("in", "-o", output, "--overlays")
     infer("in", "-o", output, "--overlays", "--resume")
     expected = ["in/a.png", "in/photos/masks/mine.png"]
-    assert [row["source"] for row in read_rows(Path(output))] == found("in/**/*.*g") == expected
+    sources = [Path(row["source"]).as_posix() for row in read_rows(Path(output))]
+    assert sources == found("in/**/*.*g") == expected
 
 
 def test_inputs_with_one_name_never_share_a_mask(infer):
@@ -115,8 +119,8 @@ def test_any_listing_gets_distinct_names_that_stay_inside(seed):
     members = ["".join(chance.choices(pieces, k=chance.randint(1, 5))) for _ in range(150)]
 
     def names():
-        items = [Item(f"a.zip/{member}", None, member=member) for member in members]
-        return [item.name for item in Naming(os.getcwd()).assign(items)]
+        naming = Naming(os.getcwd())
+        return [naming.give(Input(f"a.zip/{m}", None, member=m), "a.zip") for m in members]
 
     assert names() == names()
     assert len({unicodedata.normalize("NFC", name).casefold() for name in names()}) == len(members)
@@ -126,6 +130,7 @@ def test_any_listing_gets_distinct_names_that_stay_inside(seed):
         assert "\\" not in name and max(len(part.encode()) for part in parts) < 230
 
 
+@posix_only
 def test_odd_file_names_get_masks(infer):
     for name in ("x" * 250 + ".png", os.fsdecode(b"latin\xe9.png"), "line\nbreak.png"):
         save(Path("in", name))

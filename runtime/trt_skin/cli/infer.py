@@ -2,13 +2,12 @@
 
 import os
 import re
-from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 import click
 
-from trt_skin.cli.options import model_options, output_option, pixel_size_option
+from trt_skin.cli.options import data_options, model_options, output_option, pixel_size_option
 from trt_skin.errors import TrtSkinError
 from trt_skin.outputs.options import OutputOptions
 
@@ -16,6 +15,7 @@ _EXAMPLES = """\b
 Examples:
   trt-skin infer photos/ -o out
   trt-skin infer 'visits/**/*.jpg' clip.mp4 -o out --overlays --gallery
+  trt-skin infer visits.xlsx -o out --column image=Photo --keep Site
   trt-skin infer archive.zip -o out --shard 0/4 --resume
   trt-skin infer /data/archive -o /data/out --ray auto --resume
   find photos -newer last-run | trt-skin infer - > results.jsonl
@@ -48,6 +48,10 @@ def _flag(name: str, text: str) -> Any:
 @output_option("Write results.csv and masks here. Without it, results are printed.")
 @model_options
 @pixel_size_option
+@data_options
+@click.option(
+    "--keep", metavar="COLUMN", multiple=True, help="Add a manifest's column to the results."
+)
 @_flag("--no-masks", "Write no masks.")
 @_flag("--features", "Write features.npy, or add the features to printed JSON Lines.")
 @_flag("--jsonl", "Write results.jsonl too, or print JSON Lines even to a terminal.")
@@ -61,6 +65,13 @@ def _flag(name: str, text: str) -> Any:
 @_flag("--overwrite", "Replace the results in DIR.")
 @click.option(
     "--shard", metavar="I/N", default="0/1", callback=_shard, help="Do part I of N, counted from 0."
+)
+@click.option(
+    "--workers",
+    metavar="N",
+    type=click.IntRange(min=0),
+    help="Worker processes; 0 is this process alone.  "
+    "[default: by cores, memory and the size of the job]",
 )
 @click.option(
     "--ray",
@@ -85,43 +96,43 @@ def infer(
     overwrite: bool,
     shard: tuple[int, int],
     no_masks: bool,
+    workers: int | None,
     address: str | None,
     actor_cores: int | None,
     **options: Any,
 ) -> None:
     """Outline and classify the lesion in each image.
 
-    A SOURCE is an image, a DICOM file, a video, a folder, a pattern, a zip or tar archive, a CSV
-    manifest, a list of paths, - for paths on standard input, camera:N or an rtsp:// address.
+    A SOURCE is an image, a DICOM file, a video, a folder, a pattern, a zip or tar archive, a
+    manifest (CSV or a workbook), a list of paths, - for paths on standard input, camera:N or an
+    rtsp:// address.
 
     The exit status is 0 when every input was read, 1 when some failed and 2 for a wrong call.
     """
     wanted = {name: options.pop(name) for name in vars(OutputOptions()) if name != "masks"}
-    settings = OutputOptions(masks=not no_masks, **wanted)
+    outputs, glossary = OutputOptions(masks=not no_masks, **wanted), options.pop("glossary")
     if resume and overwrite:
         raise TrtSkinError("--resume keeps results and --overwrite discards them: give only one")
-    for_files = [o for o in settings.options() if o not in ("--no-masks", "--features", "--jsonl")]
+    for_files = [o for o in outputs.flags() if o not in ("--no-masks", "--features", "--jsonl")]
     needy = for_files + ["--resume"] * resume + ["--overwrite"] * overwrite
     if output is None and (needy := needy + ["--ray"] * bool(address)):
         raise TrtSkinError(f"{needy[0]} needs an output folder: add -o DIR")
     if actor_cores and not address:
         raise TrtSkinError("--actor-cores is for a run on Ray: add --ray")
+    if workers is not None and address:
+        raise TrtSkinError("--workers is for this machine, and Ray has its own: give only one")
     mode: Any = "resume" if resume else "overwrite" if overwrite else "new"
 
     from trt_skin.cli import process, run
 
-    with process.as_a_command(), ExitStack() as stack:
-        listing = run.checked_listing(sources, watch, shard)
-        if address:
-            from trt_skin.cluster import on_ray
-
-            cluster = on_ray(address, listing, options, settings, actor_cores)
-            produce, bundle = stack.enter_context(cluster)
-        else:
-            model = stack.enter_context(process.announced_model(options))
-            produce, bundle = run.in_this_process(model, settings), model.bundle
+    with process.as_a_command():
+        listing = run.checked_listing(sources, watch, shard, glossary, outputs.keep, output)
+        call = run.Call(listing, outputs, mode, shard, workers)
         if output is None:
-            failed = run.print_results(model, listing, settings, shard)
+            with process.announced_model(options) as model:
+                failed = run.print_results(call, model)
+        elif address:
+            failed = run.fill_folder(call, output, run.on_ray(options, address, actor_cores))
         else:
-            failed = run.fill_folder(produce, bundle, listing, settings, shard, output, mode)
+            failed = run.fill_folder(call, output, run.on_this_machine(options))
     raise SystemExit(1 if failed else 0)

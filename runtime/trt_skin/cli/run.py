@@ -6,95 +6,182 @@ import sys
 import threading
 import time
 from collections import Counter
-from collections.abc import Callable, Generator, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures import CancelledError
-from contextlib import ExitStack, closing, contextmanager, suppress
+from contextlib import (
+    AbstractContextManager,
+    ExitStack,
+    closing,
+    contextmanager,
+    nullcontext,
+    suppress,
+)
+from dataclasses import dataclass, field, replace
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 from trt_skin.bundle import Bundle
+from trt_skin.cli.process import announced_model
+from trt_skin.columns import Columns
 from trt_skin.errors import TrtSkinError
-from trt_skin.model import Model, Work
+from trt_skin.model import Model
+from trt_skin.outputs.admission import Mode
 from trt_skin.outputs.folder import OutputFolder
 from trt_skin.outputs.options import OutputOptions
-from trt_skin.outputs.resume import Mode
-from trt_skin.outputs.rows import Columns, TerminalTable, json_line, printable
+from trt_skin.outputs.reports import kept_names
+from trt_skin.outputs.rows import TerminalTable, json_line, printable
+from trt_skin.record.journal import Settings
 from trt_skin.result import Result
-from trt_skin.sources import Listing
+from trt_skin.sources.item import Input, Task
+from trt_skin.sources.listing import Listing, ManifestInput
+from trt_skin.sources.manifests import Glossary
+from trt_skin.steady import Steadier
+from trt_skin.workers.worker import Work
 
 log = logging.getLogger(__name__)
 
 _ERRORS_SHOWN = 10
-_FEW_ROWS = 5_000  # a stopped run has time to derive every file from this many
+_FEW_ROWS = 5_000  # a stopped run has time to derive every list from this many
 _NO_SPACE = (errno.ENOSPC, errno.EDQUOT, errno.EFBIG)
 
-# Does what a folder still lacks of a listing, recording each image before it yields its result.
-Producer = Callable[[OutputFolder, Listing], Generator[Result, None, None]]
+
+@dataclass(frozen=True)
+class Call:
+    """What `infer` was asked for, but for the model."""
+
+    listing: Listing
+    outputs: OutputOptions = field(default_factory=OutputOptions)
+    mode: Mode = "new"
+    shard: tuple[int, int] = (0, 1)
+    workers: int | None = None
 
 
-def checked_listing(sources: Sequence[str], watch: bool, shard: tuple[int, int]) -> Listing:
+@dataclass(frozen=True)
+class Runner:
+    """A model that is started only if there is work: here, or as Ray's actors."""
+
+    bundle: Bundle
+    settings: Settings
+    start: Callable[[Listing, Path], AbstractContextManager[Any]]  # has `warm_up` and `answer`
+    is_local: bool = True
+
+
+def on_this_machine(options: dict[str, Any]) -> Runner:
+    """`options` are those of `load`."""
+    bundle = Bundle.open(options["model"]).at(options["sensitivity"], options["threshold"])
+    settings = Settings(
+        bundle.threshold, options["pixel_size"], options["precision"], options["device_decode"]
+    )
+    return Runner(bundle, settings, lambda *_: announced_model(options))
+
+
+def on_ray(options: dict[str, Any], address: str, cores: int | None) -> Runner:
+    from trt_skin.cluster import on_cluster
+
+    def start(listing: Listing, output: Path) -> AbstractContextManager[Any]:
+        output.mkdir(parents=True, exist_ok=True)
+        return on_cluster(address, listing, options, cores, needs=output.absolute())
+
+    return replace(on_this_machine(options), start=start, is_local=False)
+
+
+def with_model(model: Model) -> Runner:
+    """For a model that is loaded already, and stays open."""
+    settings = Settings(model.bundle.threshold, model.pixel_size)
+    return Runner(model.bundle, settings, lambda *_: nullcontext(model))
+
+
+def checked_listing(
+    sources: Sequence[str],
+    watch: bool,
+    shard: tuple[int, int],
+    glossary: Glossary,
+    keep: Sequence[str],
+    output: Path | None,
+) -> Listing:
     """Fail before the model is loaded and before any earlier results are touched."""
-    listing = Listing(sources, watch=watch)
+    listing = Listing(sources, watch=watch, glossary=glossary, output=output)
     listing.check_sources()
     if (listing.live or watch) and shard[1] > 1:
         raise TrtSkinError("--shard needs a fixed list of inputs: leave it out for a live source")
-    if not listing.endless and next(Listing(sources).inputs(), None) is None:
+    manifests = listing.manifests()
+    for option, given in (
+        ("--keep", keep),
+        ("--column", glossary.columns),
+        ("--map", glossary.labels),
+    ):
+        if given and not manifests:
+            raise TrtSkinError(f"{option} is for a manifest: give one as a source")
+    for manifest in manifests:
+        for title in keep:
+            manifest.key(title)
+        for line in manifest.describe():
+            log.info("%s", printable(line))
+    if not listing.endless and next(listing.preview(), None) is None:
         raise TrtSkinError(f"found no images in {', '.join(sources)}: check the path")
     return listing
 
 
-def print_results(
-    model: Model, listing: Listing, settings: OutputOptions, shard: tuple[int, int]
-) -> int:
-    """Print a table or JSON Lines, and return how many inputs failed."""
-    classes = model.bundle.metadata.classes
-    columns, table = Columns(classes), TerminalTable(classes)
-    as_table = sys.stdout.isatty() and not (settings.jsonl or settings.features)
+class _Printed:
+    """A stream's `finish`, which gives a status and a line. A still comes back to be steadied."""
 
-    def line_of(work: Work) -> tuple[Result, str]:
-        result = work.result
-        if as_table:
-            return result, table.line(result)
-        row = columns.row(columns.values(result))
-        if settings.features:
+    def __init__(self, bundle: Bundle, outputs: OutputOptions, as_table: bool) -> None:
+        self._columns, self._features = Columns(bundle.metadata.classes), outputs.features
+        self._kept_names = kept_names(self._columns, outputs.keep)
+        self.table = TerminalTable(bundle) if as_table else None
+
+    def __call__(self, work: Work) -> tuple[str, str | tuple[Result, list[str]]]:
+        result, kept = work.result, work.task.tag
+        if result.frame is None:
+            return result.status, self.line(result, kept)
+        _ = result.measures  # here, and not on the thread that prints
+        return result.status, (result, kept)
+
+    def line(self, result: Result, kept: list[str]) -> str:
+        if self.table:
+            return self.table.line(result)
+        row = self._columns.row(self._columns.values(result))
+        row.update(zip(self._kept_names, kept, strict=True))
+        if self._features:
             row["features"] = None if result.features is None else result.features.tolist()
-        return result, json_line(row)
+        return json_line(row)
 
-    items = listing.frames(islice(listing.inputs(), shard[0], None, shard[1]))
-    statuses: Counter[str] = Counter()
-    if as_table:
-        sys.stdout.write(table.header())
+
+def print_results(call: Call, model: Model) -> int:
+    """Print a table or JSON Lines, and return how many inputs failed."""
+    listing, outputs = call.listing, call.outputs
+    as_table = sys.stdout.isatty() and not (outputs.jsonl or outputs.features or outputs.keep)
+    printed, steadier = _Printed(model.bundle, outputs, as_table), Steadier(model.bundle)
+
+    def task_of(given: Input) -> Task:
+        kept = given.cells(outputs.keep) if isinstance(given, ManifestInput) else {}
+        return Task(given, tag=[kept.get(title, "") for title in outputs.keep])
+
+    tasks = map(task_of, islice(listing.inputs(), call.shard[0], None, call.shard[1]))
+    failed = 0
+    if printed.table:
+        sys.stdout.write(printed.table.header())
     try:
-        with closing(model.process(items, line_of, listing)) as lines:
-            for result, line in lines:
-                statuses[result.status] += 1
-                print(line, end="", flush=True)
+        with closing(model.answer(tasks, printed, listing, workers=call.workers)) as chunks:
+            for chunk in chunks:
+                for status, line in chunk:
+                    failed += status == "error"
+                    if not isinstance(line, str):
+                        steadier.apply(line[0])
+                        line = printed.line(*line)
+                    sys.stdout.write(line)
+                sys.stdout.flush()
     finally:
         _report_left_out(listing)
-    return statuses["error"]
+    return failed
 
 
-def in_this_process(model: Model, settings: OutputOptions) -> Producer:
-    def produce(folder: OutputFolder, listing: Listing) -> Generator[Result, None, None]:
-        items = folder.pending(listing)
-        return model.process(items, folder.add, listing, keep_images=settings.reads_again)
-
-    return produce
-
-
-def fill_folder(
-    produce: Producer,
-    bundle: Bundle,
-    listing: Listing,
-    settings: OutputOptions,
-    shard: tuple[int, int],
-    output: Path,
-    mode: Mode,
-) -> int:
+def fill_folder(call: Call, output: Path, runner: Runner) -> int:
     """Write every output to the folder, and return how many inputs failed."""
     try:
-        with closing(OutputFolder(output, bundle, settings, mode, shard)) as folder:
-            return _fill(folder, produce, listing, settings, shard)
+        with ExitStack() as stack:
+            return _Filling(call, output, runner, stack).run()
     except OSError as error:
         if error.errno not in _NO_SPACE:
             raise
@@ -103,72 +190,104 @@ def fill_folder(
         ) from error
 
 
-def _fill(
-    folder: OutputFolder,
-    produce: Producer,
-    listing: Listing,
-    settings: OutputOptions,
-    shard: tuple[int, int],
-) -> int:
-    statuses: Counter[str] = Counter()
-    began = time.monotonic()
-    results = produce(folder, listing)
-    try:
+class _Filling:
+    """Nothing is deleted until the model has run once. A resume with no work never loads it."""
+
+    def __init__(self, call: Call, output: Path, runner: Runner, stack: ExitStack) -> None:
+        self._call, self._output, self._runner = call, output, runner
+        self._statuses: Counter[str] = Counter()
+        self._running = stack.enter_context(ExitStack())
+        self._model = None if call.mode == "resume" else self._start()
+        self._began = time.monotonic()
+        self._folder = OutputFolder(
+            output,
+            call.listing,
+            runner.bundle,
+            runner.settings,
+            call.outputs,
+            call.mode,
+            call.shard,
+        )
+        stack.callback(self._folder.close)
+
+    def run(self) -> int:
+        folder, listing, filmed = self._folder, self._call.listing, self._call.outputs.video
         try:
-            with _kept_current(folder, listing), closing(results):
-                _follow(results, statuses, folder, listing, shard)
-        except Exception:
-            with suppress(OSError):
-                folder.publish()
-            raise
-        folder.publish()
-    except KeyboardInterrupt:
-        rows = folder.publish_rows()
-        if rows <= _FEW_ROWS:
+            try:
+                with self._running:
+                    if self._model or listing.endless or folder.has_work():
+                        self._answer(self._model or self._start())
+            except Exception:
+                with suppress(OSError, TrtSkinError):
+                    self._settle_if_begun()
+                    folder.publish()
+                raise
             folder.publish()
-        log.info("Stopped with %d rows in %s. Add --resume to go on.", rows, folder.path)
-        _report_left_out(listing)
-        if settings.video and listing.endless:  # such a run has no other end
-            log.info("Writing the videos. Press Ctrl-C again to skip them.")
+        except KeyboardInterrupt:
+            self._settle_if_begun()
+            rows = folder.publish(most_rows=_FEW_ROWS)
+            log.info("Stopped with %d rows in %s. Add --resume to go on.", rows, folder.path)
+            _report_left_out(listing)
+            if filmed and listing.endless:  # such a run has no other end
+                log.info("Writing the videos. Press Ctrl-C again to skip them.")
+                folder.publish_videos()
+                folder.settle(finished=True)
+            raise
+        if filmed:
             folder.publish_videos()
-        raise
-    if settings.video:
-        folder.publish_videos()
-    counts = [f"{count} {status}" for status, count in statuses.most_common()]
-    counts += [f"{folder.skipped} done before"] * bool(folder.skipped)
-    seconds = time.monotonic() - began
-    log.info(
-        "%s in %.1f s. Results are in %s", ", ".join(counts) or "No inputs", seconds, folder.path
-    )
-    _report_left_out(listing)
-    return statuses["error"]
+        folder.settle(finished=self._model is not None and not self._statuses["error"])
+        folder.compact()
+        self._report()
+        return self._statuses["error"]
+
+    def _start(self) -> Any:
+        model = self._running.enter_context(self._runner.start(self._call.listing, self._output))
+        model.warm_up()
+        self._model = model
+        return model
+
+    def _settle_if_begun(self) -> None:
+        if self._model:
+            self._folder.settle()
+
+    def _answer(self, model: Any) -> None:
+        """Commit the answers and name the first failures, under a progress bar in a terminal."""
+        call, folder, statuses = self._call, self._folder, self._statuses
+        workers = {"workers": call.workers} if self._runner.is_local else {}
+        chunks = model.answer(
+            folder.tasks(),
+            folder.saver,
+            call.listing,
+            keep_images=call.outputs.reads_again,
+            **workers,
+        )
+        with _kept_current(folder, call.listing), closing(chunks), _progress(call) as bar:
+            for chunk in chunks:
+                folder.commit(chunk)
+                for _, status, error in chunk:
+                    statuses[status] += 1
+                    if error and statuses["error"] <= _ERRORS_SHOWN:
+                        log.warning("%s", printable(error))
+                if bar is not None:
+                    bar.update(folder.skipped + statuses.total() - bar.n)
+
+    def _report(self) -> None:
+        counts = [f"{count} {status}" for status, count in self._statuses.most_common()]
+        counts += [f"{self._folder.skipped} done before"] * bool(self._folder.skipped)
+        done, seconds = ", ".join(counts) or "No inputs", time.monotonic() - self._began
+        log.info("%s in %.1f s. Results are in %s", done, seconds, self._output)
+        _report_left_out(self._call.listing)
 
 
-def _follow(
-    results: Generator[Result, None, None],
-    statuses: Counter[str],
-    folder: OutputFolder,
-    listing: Listing,
-    shard: tuple[int, int],
-) -> None:
-    """Count the results and name the first failures, under a progress bar in a terminal."""
-    with ExitStack() as stack:
-        bar = None
-        if sys.stderr.isatty():
-            from tqdm.contrib.logging import tqdm_logging_redirect
+def _progress(call: Call) -> AbstractContextManager[Any]:
+    if not sys.stderr.isatty():
+        return nullcontext()
+    from tqdm.contrib.logging import tqdm_logging_redirect
 
-            total = listing.count()
-            total = total and len(range(shard[0], total, shard[1]))
-            loggers = [logging.getLogger("trt_skin")]
-            bar = stack.enter_context(
-                tqdm_logging_redirect(total=total, unit=" images", leave=False, loggers=loggers)
-            )
-        for result in results:
-            statuses[result.status] += 1
-            if result.error and statuses["error"] <= _ERRORS_SHOWN:
-                log.warning("%s", printable(f"{result.source}: {result.error}"))
-            if bar is not None:
-                bar.update(folder.skipped + statuses.total() - bar.n)
+    total = call.listing.count()
+    total = total and len(range(call.shard[0], total, call.shard[1]))
+    loggers = [logging.getLogger("trt_skin")]
+    return tqdm_logging_redirect(total=total, unit=" images", leave=False, loggers=loggers)
 
 
 @contextmanager

@@ -1,121 +1,351 @@
-"""An output folder: which inputs are still to do, and where each result goes."""
+"""An output folder while a run writes to it: its record, its claims, and its lists."""
 
+import os
 import threading
-from collections import defaultdict
-from collections.abc import Iterator
-from contextlib import contextmanager
-from itertools import takewhile
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from contextlib import AbstractContextManager, ExitStack, nullcontext, suppress
+from itertools import chain
 from pathlib import Path
+from typing import Any
+
+from filelock import FileLock
+from msgspec.structs import replace as revised
 
 from trt_skin.bundle import Bundle
-from trt_skin.model import Work
-from trt_skin.outputs import layout, resume
-from trt_skin.outputs.image_files import ImageFiles
-from trt_skin.outputs.journal import InOrder, Journal, Record, lock, read_records
-from trt_skin.outputs.naming import Naming
+from trt_skin.columns import Columns
+from trt_skin.files import TEMPORARY, atomic_path
+from trt_skin.outputs import admission, layout
+from trt_skin.outputs.admission import Header, Mode
+from trt_skin.outputs.identity import Move, Places
+from trt_skin.outputs.migration import Migration, OldHeader
 from trt_skin.outputs.options import OutputOptions
-from trt_skin.outputs.reports import write_derived
-from trt_skin.outputs.rows import FRAME, Columns, csv_header
-from trt_skin.outputs.spool import write_spooled
-from trt_skin.outputs.video import write_films
-from trt_skin.result import Result
-from trt_skin.sources import Item, Listing
+from trt_skin.outputs.ownership import ForeignFileError, Ownership, hash_of_file
+from trt_skin.outputs.reports import Reports, lists_for
+from trt_skin.outputs.resume import Plan, Step
+from trt_skin.outputs.saving import Saved, Saver
+from trt_skin.record.index import Record
+from trt_skin.record.journal import (
+    FORMAT,
+    Claim,
+    End,
+    Journal,
+    Line,
+    Listed,
+    Run,
+    Settings,
+    Video,
+    any_still,
+    journal_name,
+    journals_in,
+    shard_count,
+)
+from trt_skin.sources.item import Task
+from trt_skin.sources.listing import Listing
+
+_CLAIMED_AT_ONCE = 512
+_IN_MEMORY_AT_ONCE = 4  # as a tar file's members are
 
 
 class OutputFolder:
-    """Shards may share one folder, and run at the same time. Each writes its own journal."""
+    """Shards may share one folder, and run at the same time. Each writes its own journal.
+
+    Opening it to overwrite deletes the earlier results, and `tasks` deletes what is out of date,
+    so the model must have run before either. Whatever reads the journals in order to delete holds
+    the folder's lock, and so does a shard while it claims names.
+    """
 
     def __init__(
         self,
         path: Path,
+        listing: Listing,
         bundle: Bundle,
-        settings: OutputOptions,
-        mode: resume.Mode = "new",
+        settings: Settings,
+        options: OutputOptions,
+        mode: Mode = "new",
         shard: tuple[int, int] = (0, 1),
     ) -> None:
-        self.path, self._bundle, self._settings, self._shard = path, bundle, settings, shard
-        self.skipped = 0  # images that an earlier run had finished
-        self.added = 0
-        self._resuming = mode == "resume"
-        self._files = ImageFiles(path, bundle, settings)
-        header = {"model": bundle.digest, "options": settings.options(), "shards": shard[1]}
-        own = path / layout.journal_name(*shard)
+        self.path, self.added = path, 0
+        self.saver = Saver(path, bundle, options)
+        self._listing, self._bundle, self._options, self._shard = listing, bundle, options, shard
+        self._own = path / journal_name(*shard)
+        self._known = Record([])  # the latest reading, from which the next goes on
+        self._waiting: list[Step] = []
+        lesions = any("lesion" in manifest.roles for manifest in listing.manifests())
+        self._run = Run(
+            *(FORMAT, 0, os.path.realpath(path), bundle.digest, settings, options.flags()),
+            *(Columns(bundle.metadata.classes).names, lists_for(options, lesions)),
+        )
         path.mkdir(parents=True, exist_ok=True)
+        with ExitStack() as self._opened, self._alone():
+            self._opened.callback(admission.hold(self._own).release)
+            self._enter(mode)
+            self._follow_move()
+            self._earlier = self._read() if mode == "resume" else Record([])
+            self._opened.enter_context(self._earlier)
+            self._plan = self._planned(self._earlier)
+            self._steps = self._plan.steps(listing.inputs())
+            self._opened = self._opened.pop_all()
+
+    @property
+    def skipped(self) -> int:
+        """How many rows an earlier run had finished, of the inputs listed so far."""
+        return self._plan.skipped
+
+    def has_work(self) -> bool:
+        """Go through the listing up to the first input that needs the model."""
+        for steps in _batches(self._steps, lambda step: 1 if step.task else _CLAIMED_AT_ONCE):
+            if steps[-1].task:
+                self._waiting = steps
+                return True
+            self._journal.write(*(line for step in steps for line in step.lines))
+        return False
+
+    def tasks(self) -> Iterator[Task]:
+        """What is left to do. A task's names are free and claimed before it is given out."""
+
+        def limit(step: Step) -> int:
+            if self._listing.endless:
+                return 1
+            in_memory = step.task and isinstance(step.task.input.content, bytes)
+            return _IN_MEMORY_AT_ONCE if in_memory else _CLAIMED_AT_ONCE
+
+        self.settle()
         with self._alone():
-            resume.make_room(own, header, mode)
-            self._journal = Journal(own, header, resume.finished_records(own))
+            record = self._read()
+        with record:
+            files = Ownership(self.path, record)
+            for steps in _batches(chain(self._waiting, self._steps), limit):
+                with self._alone() if self._shard[1] > 1 else nullcontext():
+                    self._claim(steps, files)
+                if limit(steps[-1]) == _CLAIMED_AT_ONCE:
+                    self._journal.sync()  # or a power cut would leave files that nobody claimed
+                yield from (step.task for step in steps if step.task)
 
-    def pending(self, listing: Listing) -> Iterator[Item]:
-        """This shard's images that have no record yet, each with its name."""
-        for item, done in self.pending_inputs(listing):
-            yield from (frame for frame in listing.frames([item]) if frame.stem not in done)
+    def commit(self, chunk: Sequence[Saved]) -> None:
+        """Note pictures whose files are in place."""
+        self._journal.append(b"".join([saved[0] for saved in chunk]))
+        self.added += len(chunk)
 
-    def pending_inputs(self, listing: Listing) -> Iterator[tuple[Item, set[str]]]:
-        """This shard's inputs that may have work left, each with the stems of its done frames."""
-        naming = Naming(listing.root())
-        places, whole, frames = self._recall(naming, listing.stop)
-        first = max(places.values(), default=-1) + 1 if listing.live else 0
-        for item in naming.assign(listing.inputs(), first):
-            if listing.stop.is_set():
-                return
-            if places.get(item.name, item.index) != item.index:
-                self._journal.append({"moved": item.name, "index": item.index})
-            if item.index % self._shard[1] != self._shard[0]:
-                continue
-            done = frames.get(item.name, set())
-            self.skipped += len(done) + (item.name in whole)
-            if item.name not in whole:
-                yield item, done
+    def settle(self, finished: bool = False) -> None:
+        """Delete our files that have no live answer, and give up every claim. No worker may run.
 
-    def add(self, work: Work) -> Result:
-        """Write one image's files, and then its record. Safe from any thread."""
-        self.record(self._files.write(work))
-        return work.result
+        A run that has `finished` has an answer for each file that it wrote.
+        """
+        with self._alone(), self._read() as record:
+            # The runs of other shard counts are not under way, and no other will settle them.
+            ours = [p for p in record.paths if p == self._own or not self._is_peer(p)]
+            claimed = [] if finished else [name for p in ours for name in record.claims(p)]
+            dead = chain(claimed, *(record.files(path, live=False) for path in ours))
+            peers = {name for p in record.paths if p not in ours for name in record.claims(p)}
+            files = Ownership(self.path, record)
+            files.remove(
+                name
+                for name in files.present(filter(layout.is_inside, dead))
+                if not record.is_live(name) and peers.isdisjoint([name, any_still(name)])
+            )
+            files.remove_partial(name for name in claimed if name not in peers)
+            for path in ours:
+                journal = self._journal if path == self._own else Journal(path)
+                journal.write(End())
+                if path != self._own:
+                    journal.close()
 
-    def record(self, record: Record) -> None:
-        """Note an image whose files are in place."""
-        self._journal.append(record)
-        self.added += 1
-
-    def publish(self, cancel: threading.Event | None = None) -> None:
-        """Bring `results.csv` and its kin up to date with the journals."""
-        with self._alone():
-            records = InOrder(resume.journals_in(self.path), cancel)
-            write_derived(self.path, records, self._bundle.metadata, self._settings)
-
-    def publish_rows(self) -> int:
-        """Write `results.csv` alone, quickly and waiting for no other shard, and count its rows."""
-        if self._settings.features:  # its rows would no longer be those of the table
-            (self.path / layout.FEATURES).unlink(missing_ok=True)
-        header = csv_header(Columns(self._bundle.metadata.classes))
-        return write_spooled(self.path / layout.RESULTS, header, resume.journals_in(self.path))
+    def publish(self, cancel: threading.Event | None = None, most_rows: int | None = None) -> int:
+        """Bring the lists up to date, and count the rows. Past `most_rows`, only `results.csv`."""
+        with self._alone(), self._read(cancel) as record:
+            reports = Reports(self.path, record, self._bundle, self._options.keep)
+            hurried = most_rows is not None and len(record) > most_rows
+            if hurried and self._options.features:  # its rows would not be those of the table
+                (self.path / layout.FEATURES).unlink(missing_ok=True)
+            for name in [layout.RESULTS] if hurried else self._run.files:
+                reports.write(name)
+            return len(record)
 
     def publish_videos(self) -> None:
+        """Annotate each of this shard's videos that lacks its file, or has gained stills."""
         with self._alone():
-            write_films(self.path, InOrder(resume.journals_in(self.path)))
+            record = self._read()
+        with record:
+            reports = Reports(self.path, record, self._bundle, ())
+            for listed in record.inputs():
+                if listed.stills and listed.index % self._shard[1] == self._shard[0]:
+                    self._publish_video(listed, record, reports)
+
+    def compact(self) -> None:
+        """After a finished run, drop the journal's dead lines, unless a shard may be reading it."""
+        if not self._known.is_mostly_dead(self._own):
+            return
+        self._earlier.close()  # Windows replaces no file that is open
+        self._journal.close()
+        with suppress(OSError), self._alone():
+            if not any(admission.is_in_use(p) for p in journals_in(self.path) if p != self._own):
+                with atomic_path(self._own) as new, self._read() as record, new.open("wb") as file:
+                    file.writelines(record.compacted(self._own))
+                    file.flush()
+                    os.fsync(file.fileno())
 
     def close(self) -> None:
-        self._journal.close()
+        self._opened.close()
 
-    def _recall(
-        self, naming: Naming, stop: threading.Event
-    ) -> tuple[dict[str, int], set[str], dict[str, set[str]]]:
-        """By earlier inputs' names: their places, the finished images, and their frames' stems."""
-        places: dict[str, int] = {}
-        whole: set[str] = set()
-        frames: dict[str, set[str]] = defaultdict(set)
-        for journal in resume.journals_in(self.path) if self._resuming else ():
-            for record in takewhile(lambda _: not stop.is_set(), read_records(journal)):
-                places[name := record.get("moved") or record["name"]] = record["index"]
-                if "row" in record:
-                    naming.remember(record["key"], name)
-                    frame = record["row"][FRAME]
-                    done = whole if frame is None else frames[name]
-                    done.add(Item("", None, name=name, frame=frame).stem)
-        return places, whole, frames
+    def _enter(self, mode: Mode) -> None:
+        """Leave only results that this run may be joined with, or raise before touching any."""
+        run, threshold = self._run, self._bundle.metadata.thresholds.malignant
+        headers = {path: admission.read_header(path) for path in journals_in(self.path)}
+        staying = [
+            path
+            for path, header in headers.items()
+            if admission.may_stay(path, header, self._own, run, mode, threshold)
+        ]
+        with ExitStack() as stack:
+            readable = self._migrated(headers, stack)
+            with Record(list(readable.values())) as record:
+                run.number = 1 + max((earlier.number for earlier in record.runs), default=0)
+                lists = {name for earlier in record.runs for name in earlier.files}
+                tables = [manifest.path for manifest in self._listing.manifests()]
+                new_lists = [name for name in run.files if name not in lists]
+                admission.check_lists(self.path, new_lists, tables, mode)
+                if mode != "resume" or not len(record):
+                    self._check_names(record, mode)
+                if stale := [readable[path] for path in headers if path not in staying]:
+                    self._clear(record, stale, lists, tables)
+                if staying and layout.LESIONS in lists.difference(run.files):
+                    run.files.append(layout.LESIONS)  # it must not go out of date
+                self._known = record
+            for path, source in readable.items():
+                if path not in staying:  # emptied in place, since a shard may have it open
+                    path.write_bytes(b"") if path == self._own else path.unlink()
+                elif source != path:
+                    source.replace(path)
+                path.with_name(f".{path.stem}.rows").unlink(missing_ok=True)  # of 0.1.0
+        for leftover in (*self.path.glob(TEMPORARY), *self.path.glob(f"{layout.ISIC}/{TEMPORARY}")):
+            leftover.unlink()
+        self._journal = Journal(self._own)
+        self._opened.callback(self._journal.close)
+        self._journal.write(run)
 
-    @contextmanager
-    def _alone(self) -> Iterator[None]:
-        with (self.path / ".lock").open("ab") as file:
-            lock(file, wait=True)
-            yield
+    def _migrated(self, headers: dict[Path, Header], stack: ExitStack) -> dict[Path, Path]:
+        """Where each journal is to be read: one of 0.1.0 from a temporary file, in today's form."""
+        readable = {path: path for path in headers}
+        if old := [path for path, header in headers.items() if isinstance(header, OldHeader)]:
+            listing = self._listing
+            migration = Migration(old, self._run, self._bundle, Places(listing), listing.root())
+            for rank, (path, header) in enumerate(headers.items()):
+                if isinstance(header, OldHeader):
+                    readable[path] = self.path / f".{rank:016x}.tmp"
+                    stack.callback(readable[path].unlink, missing_ok=True)
+                    migration.write(path, header, rank, readable[path])
+        return readable
+
+    def _check_names(self, record: Record, mode: Mode) -> None:
+        """Find all that is in the way now, and not one file at a time as the run comes to it."""
+        if self._listing.live or not any((self.path / name).exists() for name in layout.FOLDERS):
+            return
+        files = Ownership(self.path, record)
+        plan = self._planned(record if mode == "resume" else Record([]))
+        wanted = (name for step in plan.steps(self._listing.preview()) for name in step.wanted)
+        if foreign := [name for name in files.present(wanted) if not files.is_ours(name)]:
+            raise ForeignFileError(self.path, foreign)
+
+    def _clear(self, record: Record, stale: list[Path], lists: set[str], tables: list[str]) -> None:
+        """Delete the results of the `stale` journals, but for what another shard has taken."""
+        for path in (self.path / name for name in lists.intersection(layout.LISTS)):
+            if path.is_file() and not any(map(path.samefile, tables)):
+                path.unlink()
+        files = Ownership(self.path, record)
+        claimed = [name for path in stale for name in record.claims(path)]
+        written = (record.files(path, live) for path in stale for live in (True, False))
+        with Record([path for path in record.paths if path not in stale]) as others:
+            theirs = Ownership(self.path, others)
+
+            def is_theirs(name: str) -> bool:
+                return others.is_claimed(name) or (others.is_live(name) and theirs.is_ours(name))
+
+            names = files.present(filter(layout.is_inside, chain(claimed, *written)))
+            files.remove(name for name in names if not is_theirs(name))
+            files.remove_partial(name for name in claimed if not others.is_claimed(name))
+
+    def _follow_move(self) -> None:
+        """Note where the inputs are now, if the folder has moved since they were listed."""
+        here, places = self._run.folder, Places(self._listing)
+        with self._read() as record:
+            self._journal.write(*(revised(line, state="dropped") for line in record.shadowed()))
+            for old in {run.folder for run in record.runs} - {here}:
+                runs = [run.number for run in record.runs if run.folder == old]
+                move = Move(old, here, places, record.inputs_of(runs))
+                for listed in record.inputs_of(runs):
+                    self._journal.write(revised(listed, path=move.place_of(listed.path)))
+
+    def _claim(self, steps: list[Step], files: Ownership) -> None:
+        lines: list[Line] = []
+        wanted: list[str] = []
+        outdated: list[str] = []
+        for step in steps:
+            lines += step.lines
+            wanted += step.wanted
+            outdated += step.outdated
+        if taken := list(files.present(wanted)):
+            kept = {name for s in steps if s.task for name in self._plan.kept_files(s.task)}
+            taken = [name for name in taken if name not in kept]
+            if foreign := [name for name in taken if not files.is_ours(name)]:
+                self._take_from_shards(foreign)
+        files.remove(taken + outdated)
+        self._journal.write(*lines, *[Claim(wanted)] * bool(wanted))
+
+    def _take_from_shards(self, names: list[str]) -> None:
+        """A shard that saw other inputs may have written these since we read its journal."""
+        if self._shard[1] > 1:
+            with self._read() as record:
+                files = Ownership(self.path, record)
+                files.remove(names)
+                names = list(files.present(names))
+        if names:
+            raise ForeignFileError(self.path, names)
+
+    def _publish_video(self, listed: Listed, record: Record, reports: Reports) -> None:
+        name, files = layout.path_of(layout.VIDEOS, listed.name), Ownership(self.path, record)
+        stills = [path.is_file() for path, _ in reports.stills(listed)]
+        path, made = self.path / name, record.video(listed.key)
+        if not stills or not all(stills) or not layout.is_inside(name):
+            return
+        if path.exists(follow_symlinks=False):
+            if made and made.stills == len(stills) and path.is_file() and path.stat().st_size:
+                return
+            if not files.is_ours(name):
+                raise ForeignFileError(self.path, [name])
+            path.unlink()
+        self._journal.write(Claim([name]))
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial = path.with_name(layout.partial_name(name))
+        try:
+            reports.write_video(listed, partial)
+            content = hash_of_file(str(partial)) or 0
+            self._journal.write(Video(listed.key, len(stills), {name: content}))
+            partial.replace(path)
+        finally:
+            partial.unlink(missing_ok=True)
+
+    def _planned(self, earlier: Record) -> Plan:
+        options, number = self._options, self._run.number
+        return Plan(self.path, self._listing, options, self._shard, earlier, number)
+
+    def _is_peer(self, journal: Path) -> bool:
+        return shard_count(journal.name) == self._shard[1]
+
+    def _read(self, cancel: threading.Event | None = None) -> Record:
+        self._known = Record(journals_in(self.path), self._known, cancel)
+        return self._known
+
+    def _alone(self) -> AbstractContextManager[Any]:
+        return FileLock(self.path / ".lock")
+
+
+def _batches(steps: Iterable[Step], limit: Callable[[Step], int]) -> Iterator[list[Step]]:
+    """A batch ends once it is as long as its last step's `limit`."""
+    batch = []
+    for step in steps:
+        batch.append(step)
+        if len(batch) >= limit(step):
+            yield batch
+            batch = []
+    if batch:
+        yield batch

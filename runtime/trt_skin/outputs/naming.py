@@ -7,81 +7,109 @@ import re
 import unicodedata
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterable, Iterator
-from itertools import chain, count
+from collections.abc import Iterator
+from functools import lru_cache
+from itertools import count
 
-from trt_skin.sources import Item
+from trt_skin.outputs.layout import ENDINGS
+from trt_skin.sources.item import Input
 
 _LONGEST_PART = 200  # bytes: file systems allow 255, and endings are added
 _UNSAFE = re.compile(r'[\x00-\x1f<>:"|?*\\\ud800-\udfff]')
+_NUMBERED = re.compile(r"(.*)/\d{6,}", re.DOTALL)  # as the stills of a video are
+_FILE_ENDINGS = tuple(ENDINGS.values())
 
 
 class Naming:
     """Names follow from the listing alone: of two inputs that want one, the earlier gets it.
 
     `a.jpg` is `a`; an `a.png` beside it is `a.png`; a further claim is `a.png~2`. Names that a
-    file system may not tell apart, by letter case or by Unicode form, count as the same.
+    file system may not tell apart, by letter case or by Unicode form, count as the same. An input
+    that may have several stills needs the numbers below its name as well.
     """
 
     def __init__(self, root: str) -> None:
         self._root = os.path.join(root, "")
-        self._working_folder = os.getcwd()
-        self._taken = _Digests()
-        self._keys = _Digests()
-        self._earlier: dict[int, str] = {}
+        self._taken = HashSet()
+        self._with_stills = HashSet()
+        self._with_numbers = HashSet()  # folders that hold a name such as 000012
+        self._numbers: dict[str, Iterator[int]] = {}
+        self._mirror = lru_cache(maxsize=64)(self._mirror_of)
 
-    def remember(self, key: int, name: str) -> None:
-        """Keep the name that an earlier run gave, in case inputs have been added since."""
-        self._claim(name)
-        self._earlier[key] = name
+    def keep(self, name: str, stills: bool) -> None:
+        """Hold on to a name that an earlier run gave."""
+        self._take(name, stills)
 
-    def assign(self, inputs: Iterable[Item], first: int = 0) -> Iterator[Item]:
-        for index, item in enumerate(inputs, first):
-            place, wish = self._locate(item)
-            item.index, item.key = index, _digest(f"{place}\0{item.member}\0{item.version}")
-            while not self._keys.add(item.key):  # the same file, listed again
-                item.key += 1
-            # A camera's frames are new each time, so they never go on under an old name.
-            earlier = self._earlier.get(item.key) if item.kind != "camera" else None
-            item.name = earlier or self._new_name(wish, item)
-            yield item
-
-    def _locate(self, item: Item) -> tuple[str, str]:
-        """The absolute path, and the path to mirror."""
-        if item.kind == "camera":
-            return item.source, re.sub(r"[^\w.]+", "-", item.source).strip("-")
-        path = item.source[: -len(item.member) - 1] if item.member else item.source
-        place = os.path.normpath(os.path.join(self._working_folder, path))
-        mirrored = place.removeprefix(self._root).replace(os.sep, "/")
-        return place, mirrored + "/" + item.member.replace("\\", "/")
-
-    def _new_name(self, wish: str, item: Item) -> str:
-        parts = [_safe(part) for part in wish.split("/") if part not in ("", ".", "..")]
-        whole = "/".join(parts) or "input"
+    def give(self, given: Input, path: str) -> str:
+        """A new name for the input whose file is at `path`."""
+        if given.kind == "camera":
+            whole = _safe(re.sub(r"[^\w.]+", "-", given.source).strip("-."))
+        else:
+            folder, name = os.path.split(path)
+            if given.member:
+                inside = given.member.replace("\\", "/").split("/")
+                *parts, name = [name, *(part for part in inside if part not in ("", ".", ".."))]
+                whole = self._mirror(folder) + _as_folders(parts) + _safe(name)
+            else:
+                whole = self._mirror(folder) + _safe(name)
+        stills = given.kind != "image"
         stem, ending = posixpath.splitext(whole)
-        # Frames go in a folder under the file's whole name. The last number of a UID is no ending.
-        short = [] if item.kind in ("video", "camera") or ending[1:].isdigit() else [stem]
-        choices = chain(short, [whole], (f"{whole}~{number}" for number in count(2)))
-        return next(filter(self._claim, choices))
+        # Stills go in a folder under the file's whole name. The last number of a UID is no ending.
+        short = given.kind in ("image", "dicom") and not ending[1:].isdigit()
+        if short and self._take(stem, stills):
+            return stem
+        if self._take(whole, stills):
+            return whole
+        choices = (f"{whole}~{number}" for number in self._numbers.setdefault(whole, count(2)))
+        return next(name for name in choices if self._take(name, stills))
 
-    def _claim(self, name: str) -> bool:
-        return self._taken.add(_digest(unicodedata.normalize("NFC", name).casefold()))
+    def _mirror_of(self, folder: str) -> str:
+        below = os.path.join(os.path.abspath(folder), "").removeprefix(self._root)
+        return _as_folders([part for part in below.split(os.sep) if part])
+
+    def _take(self, name: str, stills: bool) -> bool:
+        name = unicodedata.normalize("NFC", name).casefold()
+        numbered = _NUMBERED.fullmatch(name) if name[-6:].isdigit() else None
+        if numbered and numbered[1] in self._with_stills:
+            return False
+        if stills and (name in self._with_numbers or name.endswith(_FILE_ENDINGS)):
+            return False
+        if not self._taken.add(name):
+            return False
+        if stills:
+            self._with_stills.add(name)
+        if numbered:
+            self._with_numbers.add(numbered[1])
+        return True
 
 
-class _Digests:
+class HashSet:
     """A set at 8 bytes a member. Python's own takes over 100, and there is one for each input."""
 
     def __init__(self) -> None:
-        self._buckets = [array("q") for _ in range(256)]
+        self._buckets = [array("q") for _ in range(1024)]
 
-    def add(self, digest: int) -> bool:
+    def __contains__(self, member: object) -> bool:
+        bucket = self._buckets[(number := hash(member)) % 1024]
+        place = bisect_left(bucket, number)
+        return place < len(bucket) and bucket[place] == number
+
+    def add(self, member: object) -> bool:
         """Whether it was new."""
-        bucket = self._buckets[digest % 256]
-        place = bisect_left(bucket, digest)
-        new = place == len(bucket) or bucket[place] != digest
+        bucket = self._buckets[(number := hash(member)) % 1024]
+        place = bisect_left(bucket, number)
+        new = place == len(bucket) or bucket[place] != number
         if new:
-            bucket.insert(place, digest)
+            bucket.insert(place, number)
         return new
+
+
+def _as_folders(parts: list[str]) -> str:
+    """No folder may be called as one of our files is."""
+    return "".join(
+        f"{part}~/" if part.lower().endswith(_FILE_ENDINGS) else f"{part}/"
+        for part in map(_safe, parts)
+    )
 
 
 def _safe(part: str) -> str:
@@ -90,9 +118,4 @@ def _safe(part: str) -> str:
         stem, ending = posixpath.splitext(part)
         start = stem.encode()[: _LONGEST_PART - 50].decode(errors="ignore")
         return f"{start}~{hashlib.blake2b(encoded, digest_size=4).hexdigest()}{ending[:8]}"
-    return part
-
-
-def _digest(text: str) -> int:
-    encoded = text.encode(errors="surrogatepass")
-    return int.from_bytes(hashlib.blake2b(encoded, digest_size=8).digest()) >> 4
+    return part if part not in ("", ".", "..") else "input"

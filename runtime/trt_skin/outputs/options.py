@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 @dataclass(frozen=True)
 class OutputOptions:
-    """Each field is named after its option. Runs that share a folder must agree on all of them."""
+    """Each field is named after its option."""
 
     masks: bool = True
     features: bool = False
@@ -15,15 +15,14 @@ class OutputOptions:
     gallery: bool = False
     dicom_seg: bool = False
     isic: bool = False
+    keep: tuple[str, ...] = ()
 
     @property
     def reads_again(self) -> bool:
         """Whether an image is needed once more after the model has seen it."""
         return self.overlays or self.video or self.dicom_seg
 
-    def options(self) -> list[str]:
-        """As typed on the command line."""
-        chosen = [
-            name.replace("_", "-") for name, on in vars(self).items() if on and name != "masks"
-        ]
-        return [f"--{name}" for name in (chosen if self.masks else ["no-masks", *chosen])]
+    def flags(self) -> list[str]:
+        """As typed on the command line. Runs that share a folder must agree on these."""
+        chosen = [name for name, on in vars(self).items() if on is True and name != "masks"]
+        return ["--no-masks"] * (not self.masks) + [f"--{n.replace('_', '-')}" for n in chosen]

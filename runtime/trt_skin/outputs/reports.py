@@ -1,51 +1,139 @@
-"""The files that cover a whole run, each rewritten from the journals."""
+"""The files that cover a whole run or a whole video, each derived from the record."""
 
-import base64
+from collections.abc import Iterator, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import numpy as np
-from numpy.typing import NDArray
 
-from trt_skin.bundle import Metadata
+from trt_skin.bundle import Bundle
+from trt_skin.columns import Columns
 from trt_skin.files import atomic_path, atomic_text
 from trt_skin.outputs import isic, layout
 from trt_skin.outputs.gallery import write_gallery
-from trt_skin.outputs.journal import InOrder, Record
+from trt_skin.outputs.lesions import write_lesions
 from trt_skin.outputs.options import OutputOptions
-from trt_skin.outputs.rows import Columns, csv_header, csv_line, json_line
+from trt_skin.outputs.rows import csv_header, csv_line, json_line
+from trt_skin.outputs.video import write_video
+from trt_skin.record.index import Record
+from trt_skin.record.journal import Answer, Listed
+from trt_skin.steady import Steadier
+
+_LINE_END = "\r\n"
 
 
-def write_derived(
-    folder: Path, records: InOrder, metadata: Metadata, settings: OutputOptions
-) -> None:
-    columns = Columns(metadata.classes)
-    with atomic_text(folder / layout.RESULTS) as file:
-        file.write(csv_header(columns))
-        file.writelines(csv_line(record["row"]) for record in records)
-    if settings.jsonl:
-        with atomic_text(folder / layout.JSON_LINES) as file:
-            file.writelines(json_line(columns.row(record["row"])) for record in records)
-    if settings.features:
-        _write_features(folder / layout.FEATURES, records, metadata.feature_size)
-    if settings.gallery:
-        with atomic_text(folder / layout.GALLERY) as file:
-            write_gallery(file, columns, records)
-    if settings.isic:
-        with atomic_text(folder / isic.TABLE) as file:
-            isic.write_table(file, records)
+def cells_of(values: Sequence[Any]) -> str:
+    """A row as CSV, from the comma after its first value, and with no line end."""
+    return csv_line(["x", *values[1:]])[1 : -len(_LINE_END)]
 
 
-def _write_features(path: Path, records: InOrder, size: int) -> None:
-    """Row by row, so that the array need not fit in memory."""
-    header: Any = {"descr": "<f4", "fortran_order": False, "shape": (len(records), size)}
-    with atomic_path(path) as temporary, temporary.open("wb") as file:
-        np.lib.format.write_array_header_1_0(file, header)
-        for record in records:
-            file.write(_features(record, size).tobytes())
+def kept_names(columns: Columns, keep: Sequence[str]) -> list[str]:
+    """The manifest's columns, under names that no other column has."""
+    names: list[str] = []
+    for title in keep:
+        name = f"manifest_{title}"
+        while name in columns.names or name in names:
+            name = f"manifest_{name}"
+        names.append(name)
+    return names
 
 
-def _features(record: Record, size: int) -> NDArray[np.float32]:
-    if "features" not in record:
-        return np.full(size, np.nan, "<f4")
-    return np.frombuffer(base64.b64decode(record["features"]), "<f4")
+def lists_for(options: OutputOptions, lesions: bool) -> list[str]:
+    wanted = {
+        layout.RESULTS: True,
+        layout.JSON_LINES: options.jsonl,
+        layout.FEATURES: options.features,
+        layout.GALLERY: options.gallery,
+        layout.ISIC_TABLE: options.isic,
+        layout.LESIONS: lesions,
+    }
+    return [name for name, is_wanted in wanted.items() if is_wanted]
+
+
+class Reports:
+    def __init__(self, folder: Path, record: Record, bundle: Bundle, keep: Sequence[str]) -> None:
+        self._folder, self._record, self._bundle, self._keep = folder, record, bundle, keep
+        self._columns = Columns(bundle.metadata.classes)
+        self._kept_names = kept_names(self._columns, keep)
+
+    def write(self, name: str) -> None:
+        """Replace one of `layout.LISTS`."""
+        if name == layout.FEATURES:
+            return self._features(self._folder / name)
+        writers = {
+            layout.RESULTS: self._results,
+            layout.JSON_LINES: self._json_lines,
+            layout.GALLERY: self._gallery,
+            layout.ISIC_TABLE: self._isic,
+            layout.LESIONS: self._lesions,
+        }
+        with atomic_text(self._folder / name) as file:
+            writers[name](file)
+
+    def stills(self, listed: Listed) -> Iterator[tuple[Path, list[Any]]]:
+        """What a video is annotated from: each still's overlay, and its row."""
+        rows = self._rows_of(listed)
+        return ((self._folder / answer.overlay, row) for answer, row in rows if answer.overlay)
+
+    def write_video(self, listed: Listed, path: Path) -> None:
+        answers = self._record.answers(listed.key, whole=True)
+        fps = next(answer.fps for answer in answers if answer.overlay)
+        write_video(path, self._bundle, self.stills(listed), fps)
+
+    def _rows_of(self, listed: Listed) -> Iterator[tuple[Answer, list[Any]]]:
+        """Stills are steadied here, in order, so neither workers nor a resume can matter."""
+        steadier = None
+        for answer in self._record.answers(listed.key, whole=True):
+            row = [listed.source, *answer.row]
+            if answer.frame is not None:
+                steadier = steadier or Steadier(self._bundle)
+                row = steadier.fill(row, answer.scene)
+            yield answer, row
+
+    def _rows(self) -> Iterator[tuple[Listed, Answer, list[Any]]]:
+        for listed in self._record.inputs():
+            yield from ((listed, answer, row) for answer, row in self._rows_of(listed))
+
+    def _results(self, file: TextIO) -> None:
+        """A photograph's cells are as its worker formatted them."""
+        file.write(csv_header(self._columns, self._kept_names))
+        answers = self._record.answers
+        for listed in self._record.inputs():
+            source = csv_line([listed.source])[: -len(_LINE_END)] if listed.source else ""
+            end = cells_of(["", *self._kept(listed)]) + _LINE_END if self._keep else _LINE_END
+            for answer in answers(listed.key):
+                if answer.frame is not None:
+                    file.writelines(source + cells_of(r) + end for _, r in self._rows_of(listed))
+                    break
+                file.write(source + answer.cells + end)
+
+    def _kept(self, listed: Listed) -> list[str]:
+        return [listed.kept.get(title, "") for title in self._keep]
+
+    def _json_lines(self, file: TextIO) -> None:
+        for listed, _, row in self._rows():
+            kept = dict(zip(self._kept_names, self._kept(listed), strict=True))
+            file.write(json_line(self._columns.row(row) | kept))
+
+    def _gallery(self, file: TextIO) -> None:
+        def overlay(answer: Answer) -> str | None:
+            return next((name for name in answer.files if name.startswith(layout.OVERLAYS)), None)
+
+        entries = ((row, answer.thumbnail, overlay(answer)) for _, answer, row in self._rows())
+        write_gallery(file, self._bundle, entries, self._folder)
+
+    def _isic(self, file: TextIO) -> None:
+        isic.write_table(file, (answer.isic for _, answer, _ in self._rows() if answer.isic))
+
+    def _lesions(self, file: TextIO) -> None:
+        rows = ((listed.lesion, row) for listed, _, row in self._rows() if listed.lesion)
+        write_lesions(file, self._bundle, rows)
+
+    def _features(self, path: Path) -> None:
+        """Row by row, so that the array need not fit in memory."""
+        size = self._bundle.metadata.feature_size
+        missing = np.full(size, np.nan, "<f4").tobytes()
+        header: Any = {"descr": "<f4", "fortran_order": False, "shape": (len(self._record), size)}
+        with atomic_path(path) as temporary, temporary.open("wb") as file:
+            np.lib.format.write_array_header_1_0(file, header)
+            file.writelines(answer.features or missing for _, answer, _ in self._rows())

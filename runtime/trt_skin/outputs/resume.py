@@ -1,103 +1,224 @@
-"""What an output folder already holds: refusing it, resuming it, or clearing it."""
+"""A listing held against the record: what each input is called, and what is left to do for it."""
 
 import os
-from collections.abc import Iterator
-from contextlib import suppress
+from collections import Counter
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
+from itertools import count
 from pathlib import Path
-from typing import Literal
 
-from trt_skin.errors import TrtSkinError
-from trt_skin.files import TEMPORARY
+from msgspec.structs import replace as revised
+
+from trt_skin.errors import ImageError, TrtSkinError
 from trt_skin.outputs import isic, layout
-from trt_skin.outputs.journal import Record, is_in_use, read_header, read_records
-from trt_skin.outputs.rows import STATUS
-from trt_skin.outputs.spool import spool_path
-from trt_skin.outputs.video import film_path
+from trt_skin.outputs.identity import Links, Places, file_of, marks_of, stamp_of
+from trt_skin.outputs.naming import HashSet, Naming
+from trt_skin.outputs.options import OutputOptions
+from trt_skin.record.index import Record, identity
+from trt_skin.record.journal import KEY_BITS, Brief, Files, Listed
+from trt_skin.sources.item import Input, Task
+from trt_skin.sources.listing import Listing, ManifestInput
 
-Mode = Literal["new", "resume", "overwrite"]
-
-
-def journals_in(folder: Path) -> list[Path]:
-    return sorted(folder / name for name in os.listdir(folder) if layout.is_journal(name))
-
-
-def make_room(own: Path, header: Record, mode: Mode) -> None:
-    """Leave only results that this run may be joined with, or raise."""
-    folder = own.parent
-    journals = journals_in(folder)
-    if not journals and mode != "overwrite":
-        for name in (*layout.FILES, *layout.FOLDERS):
-            if (folder / name).is_file() or any((folder / name).glob("*")):
-                raise TrtSkinError(
-                    f"{folder} already has {name}, with no journal to resume from: "
-                    "choose another folder, or add --overwrite"
-                )
-    stale = [path for path in journals if not _may_stay(path, own, header, mode)]
-    for path in stale:
-        _remove(path)
-    if stale:
-        for name in (*layout.FILES, isic.TABLE):
-            (folder / name).unlink(missing_ok=True)
-    for leftover in folder.glob(TEMPORARY):
-        leftover.unlink()
+_NAMELESS = "?"  # begins the name of what could not even be listed, which has no files
 
 
-def finished_records(path: Path) -> Iterator[Record]:
-    """What need not be done again. Errors are retried, as are images whose files are gone."""
-    if path.exists():
-        for record in read_records(path):
-            if "moved" in record or (
-                record["row"][STATUS] != "error" and _is_whole(path.parent, record)
-            ):
-                yield record
+@dataclass(slots=True)
+class Step:
+    """What is to be done for one input."""
+
+    lines: Sequence[Listed]  # for the journal
+    task: Task | None = None
+    wanted: Sequence[str] = ()  # the names that the task may write
+    outdated: Sequence[str] = ()  # the files of its earlier content
 
 
-def _is_whole(folder: Path, record: Record) -> bool:
-    try:
-        return all(os.path.getsize(f"{folder}/{name}") for name in record["files"])
-    except OSError:
-        return False
+class Plan:
+    """Each shard names every input, so that all agree, and plans for its own.
 
+    An input keeps the name that it has in `earlier`, which is empty unless the run is resumed.
+    """
 
-def _may_stay(path: Path, own: Path, header: Record, mode: Mode) -> bool:
-    folder, theirs = path.parent, read_header(path)
-    difference = _difference(theirs, header)
-    if path != own and theirs["shards"] == header["shards"] and not difference:
-        return True  # another shard of this run
-    if is_in_use(path):
-        raise TrtSkinError(f"another run is writing to {folder}: wait, or choose another folder")
-    if mode == "overwrite" or next(read_records(path), None) is None:
-        return False
-    if mode == "new":
-        raise TrtSkinError(
-            f"{folder} already has results: add --resume to go on with them, "
-            "--overwrite to replace them, or choose another folder"
+    def __init__(
+        self,
+        folder: Path,
+        listing: Listing,
+        options: OutputOptions,
+        shard: tuple[int, int],
+        earlier: Record,
+        run_number: int,
+    ) -> None:
+        self.skipped = 0  # rows that an earlier run had finished
+        self._prefix, self._listing = os.path.join(folder, ""), listing
+        self._options, self._shard, self._earlier = options, shard, earlier
+        self._keys = count(run_number << KEY_BITS)
+        self._naming, self._places = Naming(listing.root()), Places(listing)
+        self._links = Links(earlier, self._places) if earlier.next_index else None
+        self._seen, self._isic_names = HashSet(), HashSet()
+        self._repeats: Counter[int] = Counter()
+        self._watched: dict[int, Listed] = {}
+
+    def steps(self, inputs: Iterable[Input]) -> Iterator[Step]:
+        """Inputs with nothing to do or to note give no step."""
+        listing, (shard, shards) = self._listing, self._shard
+        doubtful = []
+        for listed in self._earlier.inputs():
+            self._naming.keep(listed.name, listed.stills)
+            if listed.state == "listed" and (listed.repeat or listed.name.startswith(_NAMELESS)):
+                doubtful.append(listed)
+        unending = listing.live or listing.watch
+        for index, given in enumerate(inputs, self._earlier.next_index if unending else 0):
+            if listing.stop.is_set():
+                return
+            today, before = self._recognise(given, index)
+            if listing.watch:
+                step = self._watch(given, today, before)
+            else:
+                today.name = self._name(given, today, before)
+                self._check_isic(given)
+                step = self._step(given, today, before) if index % shards == shard else None
+            if step:
+                yield step
+        if not unending and not listing.stop.is_set():
+            yield Step([revised(old, state="dropped") for old in doubtful if self._is_void(old)])
+
+    def _recognise(self, given: Input, index: int) -> tuple[Listed, Listed | None]:
+        """The input's line as of today, still without a name, and its line in the record."""
+        camera = given.kind == "camera"
+        place = given.source if camera else self._places.of(file_of(given))
+        today = Listed(
+            next(self._keys), "", index, given.source, place, given.member, given.kind != "image"
         )
-    if difference:
-        raise TrtSkinError(f"{folder} {difference}, or choose another folder")
-    return True
+        if camera:  # its stills are new each time, so they never go on under an old name
+            today.state = "past"
+            return today, None
+        if isinstance(given, ManifestInput) and (entry := given.entry):
+            today.kept = given.cells(self._options.keep)
+            today.lesion = entry.lesion_key if entry.lesion else None
+        known = identity(place, given.member)
+        if not self._listing.watch and not self._seen.add(known):
+            self._repeats[known] += 1
+            today.repeat = self._repeats[known]
+            self._seen.add(known := identity(place, given.member, today.repeat))
+        if self._links is None:
+            return today, None
+        return today, self._earlier.find(known) or self._links.earlier(place, given.member)
+
+    def _name(self, given: Input, today: Listed, before: Listed | None) -> str:
+        if before and not before.name.startswith(_NAMELESS):
+            return before.name
+        if isinstance(given.content, ImageError):
+            return before.name if before else f"{_NAMELESS}{today.key}"
+        return self._naming.give(given, file_of(given))
+
+    def _watch(self, given: Input, today: Listed, before: Listed | None) -> Step | None:
+        """A file that has been written again gets a new row and a new name."""
+        known = identity(today.path)
+        past = self._watched.get(known)
+        if past is None and before:
+            answers = [a for a in self._earlier.answers(before.key) if a.content and not a.failed]
+            if answers and not self._is_unchanged(given, today, before, answers[-1]):
+                past = before
+            else:
+                today.index = before.index
+        self._watched[known] = today
+        today.name = self._name(given, today, None if past else before)
+        step = self._step(given, today, None if past else before)
+        if step and past:
+            step.lines = [revised(past, state="past"), *step.lines]
+        return step
+
+    def _step(self, given: Input, today: Listed, before: Listed | None) -> Step | None:
+        if before is None:
+            return Step([today], _task(given, today), self._wanted(given, today.name))
+        answers = list(self._earlier.answers(before.key))
+        good = [answer for answer in answers if not answer.failed]
+        if not good or not self._is_unchanged(given, today, before, good[-1]):
+            lines = [*answers, *filter(None, [self._earlier.video(before.key)])]
+            outdated = [name for line in lines for name in line.files]
+            return Step([today], _task(given, today), self._wanted(given, today.name), outdated)
+        today.key = before.key
+        notes = [] if today == before else [today]
+        done, spared = set(), {}
+        for answer in good:
+            there = {name: mark for name, mark in answer.files.items() if self._is_there(name)}
+            if len(there) == len(answer.files):
+                done.add(answer.frame)
+            else:
+                spared.update(there)
+        self.skipped += len(done)
+        if None in done:
+            return Step(notes) if notes else None
+        task = _task(given, today, spared, frozenset(n for n in done if n is not None))
+        return Step(notes, task, self._wanted(given, today.name))
+
+    def kept_files(self, task: Task) -> set[str]:
+        """What an input that is partly done has already, and its task leaves alone."""
+        key, spared = task.tag[:2]
+        lines = [*self._earlier.answers(key), *filter(None, [self._earlier.video(key)])]
+        return {name for line in lines for name in line.files if self._is_there(name)} | {*spared}
+
+    def _is_unchanged(self, given: Input, today: Listed, before: Listed, answer: Brief) -> bool:
+        """If only the content shows it, today's stamp is noted, to spare reading it next time."""
+        if isinstance(given.content, ImageError):
+            return False
+        if given.member and answer.content:
+            return given.version == answer.content
+        if (stamp := stamp_of(today.path)) and stamp in (answer.stamp, before.stamp):
+            today.stamp = before.stamp
+            return True
+        stamp, content = marks_of(today.path) if answer.content else ("", "")
+        if content and content == answer.content:
+            today.stamp = stamp
+            return True
+        return False
+
+    def _is_there(self, name: str) -> bool:
+        """Unchanged or corrected by hand, but not empty, as a power cut may leave it."""
+        try:
+            return os.stat(self._prefix + name).st_size > 0
+        except (OSError, ValueError):
+            return False
+
+    def _is_void(self, listed: Listed) -> bool:
+        """A fault of an earlier listing, or one more mention of a file than there is today."""
+        if identity(listed.path, listed.member, listed.repeat) in self._seen:
+            return False
+        nameless = listed.name.startswith(_NAMELESS)
+        return nameless or identity(listed.path, listed.member) in self._seen
+
+    def _wanted(self, given: Input, name: str) -> list[str]:
+        if isinstance(given.content, ImageError):
+            return []
+        options, moving = self._options, given.kind in ("video", "camera")
+        filmed = options.video and moving
+        folders = [layout.MASKS] * options.masks + [layout.OVERLAYS] * (options.overlays or filmed)
+        folders += [layout.DICOM_SEG] * (options.dicom_seg and not moving)
+        stems = [name] * (not moving) + [f"{name}/*"] * (given.kind != "image")
+        wanted = [layout.path_of(folder, stem) for folder in folders for stem in stems]
+        if filmed:
+            wanted.append(layout.path_of(layout.VIDEOS, name))
+        if image := self._isic_id(given):
+            wanted.append(isic.mask_path(image))
+        return wanted
+
+    def _check_isic(self, given: Input) -> None:
+        if (image := self._isic_id(given)) and not self._isic_names.add(image):
+            raise TrtSkinError(
+                f"{image} is among the inputs twice, and an ISIC submission takes it once: "
+                "leave one out and run again with --overwrite"
+            )
+
+    def _isic_id(self, given: Input) -> str | None:
+        try:
+            photo = self._options.isic and given.kind in ("image", "dicom")
+            return isic.image_id(given.source) if photo else None
+        except ImageError:
+            return None
 
 
-def _difference(theirs: Record, ours: Record) -> str | None:
-    if theirs["model"] != ours["model"]:
-        return "holds another model's results: give that model with --model"
-    if theirs["options"] != ours["options"]:
-        options = " ".join(theirs["options"]) or "no output options"
-        return f"was begun with {options}: give the same"
-    return None
-
-
-def _remove(journal: Path) -> None:
-    """Delete what the journal lists, and nothing else that the user may keep here."""
-    folder, emptied = journal.parent, set()
-    for record in read_records(journal):
-        films = [film_path(record["name"])] if "film" in record else []
-        for name in (*record.get("files", ()), *films):
-            if name.partition("/")[0] in layout.FOLDERS and ".." not in Path(name).parts:
-                (folder / name).unlink(missing_ok=True)
-                emptied.add((folder / name).parent)
-    for path in emptied:
-        with suppress(OSError):
-            os.removedirs(path)  # it stops at the output folder, which still has the journal
-    spool_path(journal).unlink(missing_ok=True)
-    journal.unlink()
+def _task(
+    given: Input, listed: Listed, spared: Files | None = None, done: frozenset[int] = frozenset()
+) -> Task:
+    if isinstance(given, ManifestInput):  # its row names patients, and no worker needs it
+        given = replace(given, entry=None)
+    return Task(given, listed.name, (listed.key, spared or {}, "", ""), done)

@@ -1,4 +1,4 @@
-"""From what the user names to a flat run of images."""
+"""From what the user names to inputs, and from an input to its stills."""
 
 from trt_skin.sources.item import Item, describe
 from trt_skin.sources.listing import Listing

@@ -4,30 +4,59 @@ import os
 import threading
 from collections import Counter
 from collections.abc import Iterable, Iterator
-from typing import Any
+from copy import copy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
 
 import numpy as np
 from PIL import Image
 
 from trt_skin.errors import ImageError, TrtSkinError
-from trt_skin.sources import folders, lists
+from trt_skin.sources import folders, tables
 from trt_skin.sources.camera import is_camera
-from trt_skin.sources.item import Item, describe, is_url
-from trt_skin.sources.kinds import ARCHIVES, LISTS, is_litter
-from trt_skin.sources.stills import frames_of
-from trt_skin.sources.watch import follow
-from trt_skin.streaming import Pace
+from trt_skin.sources.item import Input, describe, is_url
+from trt_skin.sources.kinds import ARCHIVES, NOT_A_FILE, is_litter, kind_by_name, kind_of_file
+from trt_skin.sources.manifests import NO_GLOSSARY, Entry, Glossary, Manifest, read_manifest
+from trt_skin.sources.watch import follow, standard_input
 
 STANDARD_INPUT = "-"
 
+# ready: the next input is never far off. waiting: it may take any time. live: it also goes stale.
+Pace = Literal["ready", "waiting", "live"]
+
+
+@dataclass(slots=True)
+class ManifestInput(Input):
+    """An input with the row that names it."""
+
+    entry: Entry | None = None
+    path: str = ""  # where its file is, or should be
+
+    def cells(self, titles: Iterable[str]) -> dict[str, str]:
+        cells = self.entry.cells if self.entry else {}
+        return {title: cells.get(tables.column_key(title), "") for title in titles}
+
 
 class Listing:
-    """The inputs of one source or of many, found only as they are asked for."""
+    """The inputs of one source or of many, found only as they are asked for.
 
-    def __init__(self, sources: Any, *, watch: bool = False) -> None:
+    What a run writes to the folder `output` is left out, even of a source that lies inside it.
+    """
+
+    def __init__(
+        self,
+        sources: Any,
+        *,
+        watch: bool = False,
+        glossary: Glossary = NO_GLOSSARY,
+        output: Path | None = None,
+    ) -> None:
         self.stop = threading.Event()  # ends the sources that wait
         self.tally: folders.Tally = Counter()
         self.watch = watch
+        self._glossary, self._walker = glossary, folders.Walker(output)
+        self._manifests: dict[str, Manifest] = {}
         single = _is_single(sources)
         self._sources: Iterable[Any] = [sources] if single else list(sources) if watch else sources
         self._held = isinstance(self._sources, list | tuple | np.ndarray)
@@ -59,9 +88,9 @@ class Listing:
 
     def root(self) -> str:
         """The deepest folder that holds every source, which the outputs mirror."""
-        anchors = {os.path.abspath(folder) for path in self._paths for folder in _anchors(path)}
+        anchors = {folder for path in self._paths for folder in self._anchors(path)}
         try:
-            return os.path.commonpath(list(anchors))
+            return os.path.commonpath(list(map(os.path.abspath, anchors)))
         except ValueError:  # no anchor at all, or several drives
             return os.getcwd()
 
@@ -69,51 +98,95 @@ class Listing:
         """How many results there will be, where that is quick to learn."""
         if self.endless or any(path.lower().endswith(ARCHIVES) for path in self._paths):
             return None
-        kinds = Counter(item.kind for item in Listing(self._paths).inputs())
+        kinds = Counter(item.kind for item in self.preview())
         return None if kinds["video"] else kinds.total()
 
-    def items(self) -> Iterator[Item]:
-        """Every image and frame."""
-        return self.frames(self.inputs())
+    def manifests(self) -> list[Manifest]:
+        """The tables and lists among the sources."""
+        return [self._manifest(path) for path in dict.fromkeys(self._paths) if _is_table(path)]
 
-    def frames(self, inputs: Iterable[Item]) -> Iterator[Item]:
-        return frames_of(inputs, self.tally, self.stop)
+    def preview(self) -> Iterator[Input]:
+        """The inputs that are there now, without waiting for any or counting what is left out."""
+        other = copy(self)
+        other.watch, other.tally = False, Counter()
+        other._sources = [path for path in self._paths if path != STANDARD_INPUT]
+        return other.inputs()
 
-    def inputs(self) -> Iterator[Item]:
+    def inputs(self) -> Iterator[Input]:
         """Every file, archive member and image in memory. A video is one input."""
         if self.watch:
-            yield from follow(self._paths, self.stop)
+            yield from follow(self._paths, self._walker, self.stop)
             return
         for place, source in enumerate(self._sources):
             if isinstance(source, str | os.PathLike):
                 yield from self._named(os.fspath(source))
             else:
-                yield Item(describe(source, place), source if self._held else _snapshot(source))
+                yield Input(describe(source, place), source if self._held else _snapshot(source))
 
-    def _named(self, source: str) -> Iterator[Item]:
+    def _named(self, source: str) -> Iterator[Input]:
         lower = source.lower()
         if source == STANDARD_INPUT:
-            for path in lists.standard_input(self.stop):
+            for path in standard_input(self.stop):
                 if not is_litter(os.path.basename(path)) and not os.path.isdir(path):
-                    yield lists.file_item(path)
+                    yield _file_input(path)
         elif is_camera(source):
-            yield Item(describe(source), source, "camera")
+            yield Input(describe(source), source, "camera")
         elif is_litter(os.path.basename(source)):
             return
         elif os.path.isdir(source):
-            yield from folders.walk(source, self.tally)
+            yield from self._walker.inputs(source, self.tally)
         elif not _exists(source):
-            yield Item(describe(source), ImageError(_why_missing(source)))
+            yield Input(describe(source), ImageError(_why_missing(source)))
         elif not os.path.exists(source):
-            yield from folders.matches(source, self.tally)
-        elif lower.endswith(ARCHIVES):
+            yield from self._walker.matches(source, self.tally)
+        elif lower.endswith(ARCHIVES) and os.path.isfile(source):
             from trt_skin.sources.archives import members
 
             yield from members(source, self.tally)
-        elif lower.endswith(LISTS):
-            yield from lists.listed(source)
+        elif _is_table(source):
+            for entry in self._manifest(source).entries:
+                yield _entry_input(entry, source)
         else:
-            yield lists.file_item(source)
+            yield _file_input(source)
+
+    def _manifest(self, path: str) -> Manifest:
+        if path not in self._manifests:
+            self._manifests[path] = read_manifest(path, self._glossary)
+        return self._manifests[path]
+
+    def _anchors(self, source: str) -> list[str]:
+        if source == STANDARD_INPUT:
+            return [""]
+        if os.path.isdir(source):
+            return [source]
+        if not os.path.exists(source):
+            matches = _exists(source) and not is_camera(source)
+            return [folders.split_pattern(source)[0]] if matches else []
+        if _is_table(source):
+            return [os.path.dirname(e.path) for e in self._manifest(source).entries if e.path]
+        return [os.path.dirname(source)]
+
+
+def _is_table(source: str) -> bool:
+    return source.lower().endswith(tables.SUFFIXES) and os.path.isfile(source)
+
+
+def _file_input(path: str) -> Input:
+    """A file that the user named is an input, whatever it turns out to hold.
+
+    A pipe is read, as `<(command)` gives one, unless it is named like a file.
+    """
+    if kind_by_name(path) and not os.path.isfile(path) and os.path.exists(path):
+        return Input(describe(path), ImageError(NOT_A_FILE))
+    return Input(describe(path), path, kind_of_file(path) or "image")
+
+
+def _entry_input(entry: Entry, table: str) -> Input:
+    if path := entry.path:
+        return ManifestInput(path, path, kind_of_file(path) or "image", entry=entry, path=path)
+    source = describe(entry.written)
+    path = os.path.join(os.path.dirname(table), source.replace("\\", "/").replace("\0", ""))
+    return ManifestInput(source or table, ImageError(entry.error), entry=entry, path=path)
 
 
 def _is_single(sources: Any) -> bool:
@@ -140,7 +213,7 @@ def _exists(source: str) -> bool:
         return True
     if is_url(source) or not folders.is_pattern(source):
         return False
-    return next(folders.matches(source, Counter()), None) is not None
+    return next(folders.Walker().matches(source, Counter()), None) is not None
 
 
 def _why_missing(source: str) -> str:
@@ -151,18 +224,3 @@ def _why_missing(source: str) -> str:
     if "*" in source:
         return "no image matches this pattern: check it"
     return "there is no such file or folder: check the path"
-
-
-def _anchors(source: str) -> list[str]:
-    if source == STANDARD_INPUT:
-        return [""]
-    if os.path.isdir(source):
-        return [source]
-    if not os.path.exists(source):
-        return (
-            [folders.split_pattern(source)[0]] if _exists(source) and not is_camera(source) else []
-        )
-    if source.lower().endswith(LISTS):
-        found = [item.content for item in lists.listed(source) if isinstance(item.content, str)]
-        return [os.path.dirname(path) for path in found]
-    return [os.path.dirname(source)]

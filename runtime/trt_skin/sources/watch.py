@@ -1,17 +1,21 @@
-"""Following folders, and reading each file once it is complete."""
+"""Inputs that go on arriving: in watched folders, or as paths on standard input."""
 
 import os
+import select
+import sys
 import threading
 import time
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 
 from trt_skin.decode import read_frame
 from trt_skin.errors import ImageError
-from trt_skin.sources.folders import walk
-from trt_skin.sources.item import Item
-from trt_skin.sources.stills import dicom_frames
+from trt_skin.sources.folders import Walker
+from trt_skin.sources.item import Input
+from trt_skin.sources.stills import dicom_stills
+from trt_skin.sources.tables import unquote
 
 POLL = 0.2  # seconds between looks
 SETTLED = 1.0  # a file is tried once it has not changed for so long
@@ -26,7 +30,7 @@ class _Sighting:
     taken: bool = False
 
 
-def follow(folders: Sequence[str], stop: threading.Event) -> Iterator[Item]:
+def follow(folders: Sequence[str], walker: Walker, stop: threading.Event) -> Iterator[Input]:
     """Yield what is there and what arrives. A file that is written again is a new input.
 
     It polls, because network shares, where dermatoscopes often save, send no notices.
@@ -34,7 +38,7 @@ def follow(folders: Sequence[str], stop: threading.Event) -> Iterator[Item]:
     known: dict[str, _Sighting] = {}
     while not stop.is_set():
         began = time.monotonic()
-        found = [item for folder in folders for item in walk(folder, Counter())]
+        found = [item for folder in folders for item in walker.inputs(folder, Counter())]
         pause = max(POLL, 10 * (time.monotonic() - began))
         known = {item.source: known[item.source] for item in found if item.source in known}
         for item in found:
@@ -56,7 +60,7 @@ def _version(path: str) -> str:
     return f"{status.st_size} {status.st_mtime_ns}"
 
 
-def _is_ready(item: Item, sighting: _Sighting) -> bool:
+def _is_ready(item: Input, sighting: _Sighting) -> bool:
     """A writer can stall, so being quiet is not enough: the file must also decode."""
     quiet = time.monotonic() - sighting.since
     if quiet >= GIVEN_UP:
@@ -65,7 +69,27 @@ def _is_ready(item: Item, sighting: _Sighting) -> bool:
         return False
     sighting.tried = True
     try:
-        read_frame(dicom_frames(item)[-1].load(), 8)
+        read_frame(dicom_stills(item)[-1].load(), 8)
     except ImageError:
         return False
     return _version(item.source) == sighting.version
+
+
+def standard_input(stop: threading.Event) -> Iterator[str]:
+    """Each line as soon as it arrives. Waiting for one does not keep the stream from stopping."""
+    descriptor, pending = sys.stdin.fileno(), b""
+    if sys.platform == "win32":  # it has no `select` for a pipe
+        with suppress(OSError):
+            os.set_blocking(descriptor, False)
+    while not stop.is_set():
+        if sys.platform != "win32" and not select.select([descriptor], [], [], 0.1)[0]:
+            continue
+        try:
+            chunk = os.read(descriptor, 1 << 16)
+        except BlockingIOError:
+            stop.wait(0.01)
+            continue
+        *lines, pending = (pending + (chunk or b"\n")).replace(b"\0", b"\n").split(b"\n")
+        yield from filter(None, (unquote(os.fsdecode(line).lstrip("\ufeff")) for line in lines))
+        if not chunk:
+            return
