@@ -6,7 +6,7 @@ import warnings
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import batched
 from typing import Any
 
@@ -19,10 +19,12 @@ from trt_skin.decode import Picture, plain_jpeg, read_frame
 from trt_skin.errors import ImageError
 from trt_skin.legend import Legend
 from trt_skin.result import Result
-from trt_skin.sources.item import Input, Item, Still, Task
+from trt_skin.sources.item import Input, Item, LazyContent, Still, Task
 from trt_skin.sources.stills import stills_of
 from trt_skin.steady import scene_of
 from trt_skin.streaming import LARGEST_GROUP
+
+_KEPT_BYTES = 32 << 20  # of full-size pictures in one batch; larger ones are decoded again
 
 
 @dataclass(slots=True)
@@ -77,6 +79,7 @@ class Worker[T]:
         """`on_batch` hears the size of each batch that the back end is given."""
         self._job, self._backend, self._on_batch = job, backend, on_batch
         self._legend = Legend.of(job.bundle)
+        self._largest_kept = _KEPT_BYTES // backend.batch_size
         self._before = getattr(job.finish, "before", None)
 
     def answer(self, tasks: Iterable[Task], stop: threading.Event) -> Iterator[T]:
@@ -127,6 +130,8 @@ class Worker[T]:
             result.error = str(error)
         if not job.keep_images:
             work.still.content = None
+            if not isinstance(work.input.content, str | ImageError | LazyContent):
+                work.task = replace(work.task, input=replace(work.input, content=None))
         return work
 
     def run(self, batch: Sequence[Work], alone: bool = False) -> Sequence[Work]:
@@ -150,7 +155,9 @@ class Worker[T]:
         size = job.bundle.metadata.frame_size
         decoded = read_frame(content, size, bgr=job.bgr, keep_picture=job.keep_images)
         work.frame, result.width, result.height = decoded.frame, decoded.width, decoded.height
-        work.picture, result.spacing = decoded.picture, decoded.spacing or result.spacing
+        result.spacing = decoded.spacing or result.spacing
+        if (picture := decoded.picture) and picture.pixels.nbytes <= self._largest_kept:
+            work.picture = picture
 
     def _decode_on_device(self, batch: list[Work]) -> None:
         files = [work.jpeg for work in batch if work.jpeg]
