@@ -5,12 +5,13 @@ A decoder conceals damage and goes on, and every still up to the next key frame 
 
 import bisect
 import math
+import re
 import struct
 import threading
 from collections import deque
 from collections.abc import Iterator
 from dataclasses import dataclass
-from itertools import takewhile
+from itertools import repeat, takewhile
 from typing import Any
 
 import av
@@ -25,6 +26,11 @@ _CONTAINERS = "mov,avi,matroska,asf,flv,mpeg,mpegts,ogg,mxf,dv,h264,hevc,m4v,mpe
 _REORDERING = 16  # the most stills that a codec may show out of their order
 _LONGEST_HOLE = 100_000  # stills
 _TIMEOUT = 10  # seconds of silence from a camera
+# A run of zeros that no sound packet has. Some decoders take any bytes at all for pixels.
+_ZEROS = {
+    **dict.fromkeys(("h264", "hevc", "mpeg4", "mpeg2video", "vc1"), bytes(64)),
+    **dict.fromkeys(("vp8", "vp9", "av1", "wmv2", "wmv3", "mjpeg"), bytes(500)),
+}
 _HDR = (16, 18)
 # FFmpeg's quick conversion is a level or two too dark. With 16 bits, full chroma can lose green.
 _FLAGS = {
@@ -87,6 +93,7 @@ class Video:
     def __init__(self, address: str, *, live: bool = False, threads: int = 1) -> None:
         # A playlist that is named *.mp4 must not lead FFmpeg to other files or to the network.
         allowed = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
+        allowed["fflags"] = "+sortdts"  # which makes it follow an AVI file's index
         self._container = av.open(
             address,
             "r",
@@ -94,17 +101,20 @@ class Video:
             container_options={"rtsp_flags": "prefer_tcp"} if live else allowed,
             timeout=_TIMEOUT if live else None,
         )
-        self._live, self._ledger = live, _Ledger()
+        self._live, self._ends_early = live, False
         try:
             self._stream = stream = self._choose_stream()
         except ImageError:
             self.close()
             raise
         self.fps = float(stream.average_rate or stream.guessed_rate or 0)
+        self._step = 1 / (self.fps * stream.time_base) if self.fps else math.inf  # between stills
+        self._ledger = _Ledger(self._step)
         self._decoder = decoder = stream.codec_context
         decoder.copy_opaque = True
         decoder.thread_type, decoder.thread_count = "FRAME", threads
-        decoder.options = {"max_pixels": str(MOST_PIXELS), **_OPTIONS.get(decoder.name, {})}
+        checks = "explode" if decoder.name == "mjpeg" else "0"  # which flags no still otherwise
+        decoder.options = {"max_pixels": str(MOST_PIXELS), "err_detect": checks}
 
     def close(self) -> None:
         self._container.close()
@@ -112,17 +122,17 @@ class Video:
     def stills(self) -> Iterator[VideoStill | None]:
         """In the order that they are shown, with None for each that is not sound."""
         ledger = self._ledger
-        for packet in self._packets():
-            if self._live and not (ledger.begun or (packet is not None and packet.is_keyframe)):
+        for packet, intact, after_hole in self._packets():
+            if self._live and not (ledger.begun or packet.is_keyframe):
                 continue  # a viewer joins between two key frames
-            entry = ledger.add(packet)
-            if packet is not None:
-                packet.opaque = entry
-                if not self._decode(packet) or self._has_hole(packet):
-                    ledger.condemn(entry)
-                yield from map(self._still, ledger.settled())
-        if not self._decode(None):
-            ledger.flawless = False
+            if after_hole:
+                ledger.add(None)
+            packet.opaque = entry = ledger.add(packet)
+            if not (self._decode(packet) and intact):
+                ledger.condemn(entry)
+            yield from map(self._still, ledger.settled())
+        if not self._decode(None) or self._ends_early:
+            ledger.add(None)
         yield from map(self._still, ledger.settled(ended=True))
 
     @property
@@ -154,27 +164,60 @@ class Video:
             )
         return stream
 
-    def _packets(self) -> Iterator[Any]:
-        """With None for each still that the container has lost.
+    def _packets(self) -> Iterator[tuple[Any, bool, bool]]:
+        """Each with whether it looks intact, and whether others were lost just before it."""
+        previous, previous_lost = None, False
+        for packet, lost in self._demux():
+            if self._live:
+                yield packet, not packet.is_corrupt, False
+                continue
+            if previous is not None:
+                # A hole seldom begins where a packet does.
+                zeroed = memoryview(previous)[-8:] == bytes(8) == memoryview(packet)[:8]
+                yield previous, self._is_intact(previous) and not (lost or zeroed), previous_lost
+            previous, previous_lost = packet, lost
+        if previous is not None:
+            yield previous, self._is_intact(previous) and not self._ends_early, previous_lost
 
-        A demuxer skips what it cannot parse, and says nothing. A leap in time is no proof, since
-        frame rates vary. It is a hole if bytes of the file were passed over as well.
+    def _demux(self) -> Iterator[tuple[Any, bool]]:
+        """A demuxer skips what it cannot parse, and says nothing.
+
+        A leap in time is no proof of that, since frame rates vary. It is a hole if bytes of the
+        file were passed over as well.
         """
-        stream, previous = self._stream, None
-        step = 1 / (self.fps * stream.time_base) if self.fps else 0
-        indexed = self._container.format.name.startswith("mov")  # every still is accounted for
-        carried = 0  # bytes of every stream's packets since the previous still's began
-        packets = self._container.demux()
-        for packet in packets:
-            if packet.stream_index == stream.index and packet.size:
-                if previous and step and not indexed:
-                    yield from [None] * _lost_between(previous, packet, carried, step)
-                previous, carried = packet, 0
-                yield packet
-            carried += packet.size
+        container, previous = self._container, None
+        indexed = container.format.name.startswith(("mov", "avi"))  # so nothing is skipped
+        matroska = container.format.name.startswith("matroska")  # which stores no decoding times
+        transport, flagged = container.format.name == "mpegts", False
+        carried = 0  # bytes of every stream's packets, from the previous still's on
+        latest, end = -math.inf, 0.0
+        try:
+            for packet in container.demux():
+                if packet.size and packet.pts is not None and matroska:
+                    end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
+                if packet.size and packet.stream_index == self._stream.index:
+                    time = (packet.pts or 0) if matroska else _time(packet)
+                    leap = time - latest > 1.5 * self._step and not indexed
+                    lost = leap and _passed_over(previous, packet.pos, carried)
+                    # A transport stream's parser may put the flag on the still before the hole.
+                    suspect, flagged = flagged, transport and packet.is_corrupt
+                    packet.is_corrupt = packet.is_corrupt or suspect
+                    yield packet, lost
+                    previous, carried, latest = packet, 0, max(latest, time)
+                carried += packet.size
+        except av.FFmpegError:
+            self._ends_early = not self._live
+        if matroska and end + 1 < (container.duration or 0) / av.time_base:
+            self._ends_early |= _passed_over(previous, container.size, carried)
 
-    def _has_hole(self, packet: Any) -> bool:
-        return False
+    def _is_intact(self, packet: Any) -> bool:
+        zeros = _ZEROS.get(self._decoder.codec.canonical_name)
+        if zeros and zeros in (data := bytes(packet)):
+            # Zeros may pad the end of a packet, and come before a start code or a JPEG marker.
+            runs = re.finditer(re.escape(zeros) + rb"\0*", data)
+            if any(data[run.end() : run.end() + 1] not in (b"", b"\1", b"\xff") for run in runs):
+                return False
+        return not packet.is_corrupt
 
     def _still(self, frame: av.VideoFrame | None) -> VideoStill | None:
         if frame is None:
@@ -190,17 +233,11 @@ class Video:
         return VideoStill(frame, aspect, orientation, None if profile is None else bytes(profile))
 
 
-_OPTIONS = {"mjpeg": {"err_detect": "explode"}}
-
-
-def _lost_between(previous: Any, packet: Any, carried: int, step: float) -> int:
-    if None in (previous.pos, packet.pos):
-        return 0
-    passed_over = packet.pos - previous.pos - carried
-    if passed_over < 1024 + carried // 8:  # what containers add of their own
-        return 0
-    before, now = _time(previous), _time(packet)
-    return min(max(0, round((now - before) / step) - 1), _LONGEST_HOLE)
+def _passed_over(previous: Any, position: int | None, carried: int) -> bool:
+    """Whether there are more bytes since a packet than packets and their wrapping account for."""
+    if previous is None or previous.pos is None or position is None:
+        return False
+    return bool(position - previous.pos - carried > 1024 + carried // 8)
 
 
 def _time(packet: Any) -> int:
@@ -220,7 +257,11 @@ class _Entry:
 class _Ledger:
     """Holds each still back until all that it may be predicted from have been judged."""
 
-    def __init__(self) -> None:
+    def __init__(self, step: float) -> None:
+        self._step = step
+        self._last_sound: float | None = None  # its time
+        self._unsound = 0  # stills since then
+        self._hole = -1  # the number of the last entry that stands for lost packets
         self.begun = False  # whether a key frame has come
         self.flawless = True
         self._count = 0
@@ -231,7 +272,7 @@ class _Ledger:
         self._held: deque[tuple[_Entry, av.VideoFrame]] = deque()
 
     def add(self, packet: Any | None) -> _Entry:
-        """None stands for a packet that is lost."""
+        """None stands for one or more packets that are lost."""
         time = self._latest
         if packet is not None:
             time = packet.pts if packet.pts is not None else _time(packet)
@@ -243,7 +284,8 @@ class _Ledger:
         entry = _Entry(self._count, time, needs, packet is None or not packet.is_discard)
         self._awaited[entry.number] = entry
         self._count, self._latest = self._count + 1, max(self._latest, time)
-        if packet is None or packet.is_corrupt:
+        if packet is None:
+            self._hole = entry.number
             self.condemn(entry)
         return entry
 
@@ -270,8 +312,13 @@ class _Ledger:
             if unjudged and not ended and len(self._held) <= _REORDERING:
                 break
             self._held.popleft()
-            if entry.shown:
-                yield frame if self._is_sound(entry) else None
+            if entry.shown and self._is_sound(entry):
+                yield from self._fill_hole(entry)
+                self._last_sound, self._unsound = entry.time, 0
+                yield frame
+            elif entry.shown:
+                self._unsound += 1
+                yield None
         # A sound packet may give no still: it is a second field, or repeats the one before.
         overdue = self._count - (0 if ended else 4 * _REORDERING)
         stale = list(takewhile(lambda entry: entry.number < overdue, self._awaited.values()))
@@ -282,7 +329,15 @@ class _Ledger:
             del self._awaited[entry.number]
             if entry.shown and not self._is_sound(entry):
                 entry.shown = False
+                self._unsound += 1
                 yield None
+
+    def _fill_hole(self, entry: _Entry) -> Iterator[None]:
+        """As many stills as the time allows for, so that those after a hole keep their numbers."""
+        if 0 <= self._hole < entry.number and self._last_sound is not None:
+            self._hole = -1
+            expected = round((entry.time - self._last_sound) / self._step) - 1
+            yield from repeat(None, min(expected - self._unsound, _LONGEST_HOLE))
 
     def _is_sound(self, entry: _Entry) -> bool:
         last_damage = self._damaged[bisect.bisect_right(self._damaged, entry.number) - 1]
