@@ -22,6 +22,7 @@ from trt_skin.backends.select import NAMES
 from trt_skin.errors import TrtSkinError, needs_extra
 from trt_skin.files import write_atomically
 from trt_skin.outputs import layout
+from trt_skin.record.journal import journal_name, whole_lines
 from trt_skin_benchmarks import machine
 from trt_skin_benchmarks.process import COMMAND
 from trt_skin_benchmarks.timing import ratio
@@ -75,15 +76,15 @@ def _cpu_seconds() -> float:
 
 def run_infer(folder: Path, total: int, flags: Sequence[str]) -> tuple[float, float, Rows]:
     with tempfile.TemporaryDirectory(dir=folder.parent) as output:
-        journal, offset, lines = Path(output, layout.journal_name(0, 1)), 0, 0
+        journal, offset, lines = Path(output, journal_name(0, 1)), 0, 0
 
         def done() -> int:
             nonlocal offset, lines
             with suppress(FileNotFoundError), journal.open("rb") as file:
-                file.seek(offset)
-                lines += file.read().count(b"\n")
-                offset = file.tell()
-            return lines - 1
+                for line in whole_lines(file, offset):
+                    offset += len(line)
+                    lines += b'"is":"answer"' in line
+            return lines
 
         with subprocess.Popen([*COMMAND, "infer", folder, "-o", output, *flags]) as process:
             figures = follow(done, total, lambda: process.poll() is None)

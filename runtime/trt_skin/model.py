@@ -4,7 +4,6 @@ import math
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from dataclasses import replace
 from functools import partial
 from itertools import chain
 from numbers import Integral
@@ -131,12 +130,6 @@ class Model:
             else:
                 yield from self._on_threads(job, listing, run, in_order, on_batch)
         self._check_open()  # a stream that `close` cut short must not look complete
-
-    def process(self, items: Any, finish: Any, listing: Any = None, **options: Any) -> Any:
-        tasks = (Task(replace(item, kind="opened"), item.name, item) for item in items)
-        with closing(self.answer(tasks, finish, listing, **options)) as chunks:
-            for chunk in chunks:
-                yield from chunk
 
     def pool[T](self, finish: Callable[[Work], T], workers: int, keep_images: bool) -> Pool[T]:
         """Workers that last from one list of tasks to the next, until the caller closes them."""

@@ -7,12 +7,10 @@ from contextlib import suppress
 from dataclasses import dataclass
 from itertools import count, takewhile
 from queue import Empty, SimpleQueue
-from typing import Any, Literal
+from typing import Any
 
+from trt_skin.sources.listing import Pace
 from trt_skin.system import core_count
-
-# ready: the next item is never far off. waiting: it may take any time. live: it also goes stale.
-Pace = Literal["ready", "waiting", "live"]
 
 _Numbered = list[tuple[int, Any]]
 

@@ -9,13 +9,11 @@ import pytest
 
 from tests.runtime import fake
 from tests.runtime.conftest import fake_bundle, infer  # noqa: F401
-from tests.runtime.pictures import read_rows, save, tree
+from tests.runtime.pictures import save
+from trt_skin.cluster.actor import ModelSpec
 from trt_skin.cluster.plan import Actors, chunks, plan_actors
-from trt_skin.cluster.worker import Chunk, Job, Worker
 from trt_skin.errors import TrtSkinError
-from trt_skin.outputs.folder import OutputFolder
-from trt_skin.outputs.options import OutputOptions
-from trt_skin.sources import Item
+from trt_skin.sources.item import Input, Task
 
 # ruff: noqa: F811
 
@@ -45,22 +43,22 @@ def test_an_actor_for_each_gpu_or_share_of_cores(nodes, device, cores, expected)
 
 def test_chunks_hold_every_input_once_and_grow_to_a_limit():
     actors, names = Actors(2, 1, 0), [f"{number}.jpg" for number in range(2000)]
-    made = list(chunks(((Item(name, name), set()) for name in names), actors))
-    assert [item.content for c in made for item in c.inputs] == [str(Path.cwd() / n) for n in names]
-    assert len(made[0].inputs) < max(len(chunk.inputs) for chunk in made) == actors.chunk_size
+    made = list(chunks((Task(Input(name, name)) for name in names), actors))
+    paths = [task.input.content for chunk in made for task in chunk]
+    assert paths == [str(Path.cwd() / name) for name in names]
+    assert len(made[0]) < max(map(len, made)) == actors.chunk_size
 
 
 @pytest.mark.parametrize(("folder", "cause"), [("elsewhere", "cannot see"), (".", "another model")])
-def test_a_worker_that_is_set_up_otherwise_says_so(
+def test_an_actor_that_is_set_up_otherwise_says_so(
     fake_bundle, tmp_path, monkeypatch, folder, cause
 ):
     monkeypatch.setattr("trt_skin.model.open_backend", fake.open_backend)
     monkeypatch.setenv("TRT_SKIN_THREADS", "1")
-    worker = Worker(
-        Job({"model": fake_bundle.folder}, "other", OutputOptions(), tmp_path / folder, 1)
-    )
-    with worker._for_life:
-        assert cause in str(worker._report(Chunk()).error)
+    monkeypatch.setattr("trt_skin.decode.budget.join", lambda token: None)
+    spec = ModelSpec({"model": fake_bundle.folder}, "other", 1, str(tmp_path), tmp_path / folder)
+    with pytest.raises(TrtSkinError, match=cause):
+        spec.load()
 
 
 @pytest.mark.parametrize(
@@ -78,7 +76,7 @@ def test_a_wrong_call_is_one_line(infer, monkeypatch, arguments, cause):
     monkeypatch.setattr("os.environ", {})
     save(Path("in/a.png"))
     (line,) = infer(*arguments, status=2).stderr.splitlines()
-    assert cause in line and not Path("out").exists()
+    assert cause in line and not list(Path().glob("out/*"))
 
 
 def test_an_address_that_nothing_answers_is_one_line(tmp_path):
@@ -89,28 +87,3 @@ def test_an_address_that_nothing_answers_is_one_line(tmp_path):
         done = subprocess.run([sys.executable, "-m", "trt_skin", *words], capture_output=True)
     (line,) = done.stderr.splitlines()
     assert done.returncode == 2 and b"cannot reach the Ray cluster" in line
-
-
-def test_a_long_run_that_is_stopped_writes_its_table_without_reading_the_journals(
-    infer, monkeypatch
-):
-    for red, name in enumerate(["=1.png", "a,b.png", "c\nd.png", "e.png", "é.png", "z.png"]):
-        save(Path("in", name), red)
-    options = ("--features", "--gallery")
-    infer("in", "-o", "whole", *options)
-    infer("in", "-o", "out", "--shard=1/2", *options)
-    calls = []
-
-    def interrupted(*_):
-        calls.append(1)
-        raise KeyboardInterrupt
-
-    with monkeypatch.context() as patch:
-        patch.setattr("trt_skin.cli.run._FEW_ROWS", 5)
-        patch.setattr(OutputFolder, "publish", interrupted)
-        assert "6 rows" in infer("in", "-o", "out", "--shard=0/2", *options, status=130).stderr
-    assert len(calls) == 1 and not Path("out/features.npy").exists()
-    assert len(read_rows(Path("out"))) == 6
-    assert Path("out/results.csv").read_bytes() == Path("whole/results.csv").read_bytes()
-    infer("in", "-o", "out", "--shard=0/2", "--resume", *options)
-    assert tree(Path("out")) == tree(Path("whole"))

@@ -33,6 +33,7 @@ from trt_skin import synthetic
 
 SOURCES = ("in", "set.zip", "set.tar", "absent.jpg")
 OPTIONS = ("--backend=onnxruntime", "--device=cpu", "--features", "--overlays")
+OPTIONS += ("--threshold=0.0001", "--pixel-size=0.02")
 CLUSTER = """
 from trt_skin.cluster.connection import connected
 with connected("local"):
@@ -45,6 +46,14 @@ from trt_skin.cli.main import main
 from trt_skin.cluster import plan
 plan.RETRIES = 1
 main()
+"""
+FATAL = """
+import os, sys
+def crash(event, arguments):
+    if event == "open" and os.path.basename(str(arguments[0])).startswith("fatal."):
+        os._exit(11)
+if "infer" not in sys.orig_argv:
+    sys.addaudithook(crash)
 """
 PATIENCE = 240
 
@@ -96,7 +105,7 @@ def infer(start, output, *more):
 
 def records(folder):
     journal = Path(folder, "journal.jsonl")
-    return journal.read_bytes().count(b"\n") - 1 if journal.exists() else 0
+    return journal.read_bytes().count(b'"is":"answer"') if journal.exists() else 0
 
 
 def under_way(process, folder):
@@ -163,8 +172,21 @@ def test_a_stopped_run_on_a_running_cluster_resumes_to_the_same_files(start, mon
     assert tree(Path("stopped")) == tree(Path("whole"))
 
 
-def test_a_chunk_that_kills_every_worker_ends_the_run_with_its_cause(start):
-    run = start("-c", FEW_RETRIES, "infer", "in/0/clip.mp4", *OPTIONS, "-o", "fatal", "--ray")
+def test_an_input_that_crashes_every_worker_gets_an_error_row(start, monkeypatch):
+    save(Path("hook/sitecustomize.py"), FATAL.encode())
+    monkeypatch.setenv("PYTHONPATH", os.path.abspath("hook"), os.pathsep)
+    for name in ("a.png", "fatal.png", "z.png"):
+        save(Path("risky", name))
+    write_video(Path("risky/fatal.mp4"), range(3))
+    run = start("-m", "trt_skin", "infer", "risky", *OPTIONS, "-o", "survived", "--ray")
+    printed = run.communicate(timeout=PATIENCE)[1]
+    assert run.returncode == 1 and "Traceback" not in printed, printed
+    errors = [row["error"][:20] for row in read_rows(Path("survived"))]
+    assert errors == ["", "it crashed 3 workers", "it crashed 3 workers", ""]
+
+
+def test_a_cluster_that_kills_every_actor_ends_the_run_with_its_cause(start):
+    run = start("-c", FEW_RETRIES, "infer", "in/0/clip.mp4", *OPTIONS, "-o", "given-up", "--ray")
 
     def kill_whoever_works():
         with suppress(psutil.NoSuchProcess):

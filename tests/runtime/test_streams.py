@@ -22,7 +22,8 @@ from tests.runtime.pictures import (
     write_video,
 )
 from trt_skin import TrtSkinError
-from trt_skin.sources import describe, watch
+from trt_skin.sources import watch
+from trt_skin.sources.item import describe
 
 REDS = list(range(0, 240, 12))
 

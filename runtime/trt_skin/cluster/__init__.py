@@ -6,32 +6,13 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from trt_skin.bundle import Bundle
-from trt_skin.cli.run import Producer
 from trt_skin.cluster.connection import connected
 from trt_skin.decode import budget
 from trt_skin.errors import TrtSkinError
-from trt_skin.outputs.options import OutputOptions
-from trt_skin.sources import Listing
+from trt_skin.sources.listing import Listing
 
 if TYPE_CHECKING:
-    from trt_skin.cluster.runner import Cluster
-
-
-@contextmanager
-def on_ray(
-    address: str,
-    listing: Listing,
-    options: dict[str, Any],
-    settings: OutputOptions,
-    cores: int | None,
-) -> Iterator[tuple[Producer, Bundle]]:
-    if listing.live or listing.watch:
-        raise TrtSkinError("--ray needs a fixed list of inputs: leave it out for a live source")
-    bundle = Bundle.open(options["model"])
-    with connected(address):
-        from trt_skin.cluster.driver import Driver
-
-        yield Driver(bundle, options, settings, cores).results, bundle
+    from trt_skin.cluster.driver import Cluster
 
 
 @contextmanager
@@ -40,13 +21,13 @@ def on_cluster(
     listing: Listing,
     options: dict[str, Any],
     cores: int | None,
-    needs: Path | None = None,
+    needs: Path,
 ) -> Iterator["Cluster"]:
-    """`options` are for `load`, `cores` for each actor, and every actor must see `needs`."""
+    """`options` are for `load`, `cores` for each actor, and every actor must see the folder `needs`."""
     if listing.live or listing.watch:
         raise TrtSkinError("--ray needs a fixed list of inputs: leave it out for a live source")
     bundle = Bundle.open(options["model"]).at(options["sensitivity"], options["threshold"])
     with connected(address), budget.shared() as token:
-        from trt_skin.cluster.runner import Cluster
+        from trt_skin.cluster.driver import Cluster
 
         yield Cluster(bundle, options, cores, needs, token)

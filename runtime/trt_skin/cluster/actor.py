@@ -32,8 +32,14 @@ class ModelSpec:
     digest: str
     cores: int
     budget: str  # a folder of locks, by which the actors of one machine share memory for decoding
+    output: Path
 
     def load(self) -> Model:
+        if not self.output.is_dir():
+            raise TrtSkinError(
+                f"a Ray worker cannot see {self.output}: "
+                "choose a folder that every machine has under the same path"
+            )
         os.environ["TRT_SKIN_THREADS"] = str(self.cores)
         with suppress(OSError):
             Path(self.budget).mkdir(0o700, exist_ok=True)
@@ -66,15 +72,8 @@ class Actor:
     processes, whose pool finds such an input and gives it an error. A GPU needs them anyway.
     """
 
-    def __init__(
-        self, spec: ModelSpec, finish: Callable[[Work], Any], keep_images: bool, folder: Path | None
-    ) -> None:
-        self._spec, self._finish, self._keep_images, self._folder = (
-            spec,
-            finish,
-            keep_images,
-            folder,
-        )
+    def __init__(self, spec: ModelSpec, finish: Callable[[Work], Any], keep_images: bool) -> None:
+        self._spec, self._finish, self._keep_images = spec, finish, keep_images
         self._wary = was_restarted()
         self._for_life = ExitStack()
         self._for_life.enter_context(tamed_libraries())
@@ -105,11 +104,6 @@ class Actor:
 
     @cached_property
     def _model(self) -> Model:
-        if self._folder and not self._folder.is_dir():
-            raise TrtSkinError(
-                f"a Ray worker cannot see {self._folder}: "
-                "choose a folder that every machine has under the same path"
-            )
         model = self._spec.load()
         log.info("Using %s", model.backend)
         return model

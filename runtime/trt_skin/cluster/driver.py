@@ -4,7 +4,9 @@ import logging
 import os
 import pickle
 import warnings
-from collections.abc import Generator, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import pyarrow
@@ -12,69 +14,92 @@ import ray.data
 from ray.exceptions import RayError
 
 from trt_skin.bundle import Bundle
-from trt_skin.cluster.plan import RETRIES, Actors, chunks, plan_actors
-from trt_skin.cluster.worker import Chunk, Job, Report, Worker
+from trt_skin.cluster.actor import Actor, ModelSpec, try_model
+from trt_skin.cluster.plan import RETRIES, plan_actors, chunks
 from trt_skin.errors import TrtSkinError
-from trt_skin.outputs.folder import OutputFolder
-from trt_skin.outputs.options import OutputOptions
-from trt_skin.result import Result
-from trt_skin.sources import Listing
+from trt_skin.sources.item import Task
+from trt_skin.sources.listing import Listing
+from trt_skin.workers.child import Reply
+from trt_skin.workers.pool import opened
+from trt_skin.workers.worker import Work
 
 log = logging.getLogger(__name__)
 
 
-class Driver:
-    """Only the driver writes the journal, so a chunk is recorded once however often it is run."""
+class Cluster:
+    """Stands in for a `Model`. Each chunk's values come once, however often it was run."""
 
     def __init__(
-        self, bundle: Bundle, options: dict[str, Any], settings: OutputOptions, cores: int | None
+        self,
+        bundle: Bundle,
+        options: dict[str, Any],
+        cores: int | None,
+        needs: Path,
+        budget: str,
     ) -> None:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         self._actors = plan_actors(nodes, options, cores)
-        self._bundle, self._settings = bundle, settings
-        paths = {key: os.path.abspath(options[key]) for key in ("model", "engine") if options[key]}
-        self._options = {**options, **paths}
+        options = dict(options)
+        for key in ("model", "engine"):
+            if options[key] not in (None, "shipped"):
+                options[key] = os.path.abspath(options[key])
         if not self._actors.gpus:  # keep off the GPUs that Ray has not given to this run
-            self._options["device"] = "cpu"
+            options["device"] = "cpu"
+        self._spec = ModelSpec(options, bundle.digest, self._actors.cores, budget, needs)
+        self._share = {"num_cpus": self._actors.cores, "num_gpus": self._actors.gpus}
+        self._told: set[tuple[int, str]] = set()
 
-    def results(self, folder: OutputFolder, listing: Listing) -> Generator[Result, None, None]:
-        """Each image's status, in the order of finishing."""
-        actors, told = self._actors, set()
-        output = folder.path.absolute()
-        job = Job(self._options, self._bundle.digest, self._settings, output, actors.cores)
-        for report in _run(job, actors, chunks(folder.pending_inputs(listing), actors)):
-            for note in report.notes:
-                if note not in told:
-                    told.add(note)
-                    log.info("%s", note)
-            for record in report.records:
-                folder.record(record)
-                yield Result(*record["row"][:4])
-            if report.error:
-                raise report.error
+    def warm_up(self) -> None:
+        """Load and run the model once, on one of the cluster's machines."""
+        trial = ray.remote(max_calls=1, **self._share)(try_model)
+        with _giving_up():
+            list(self._opened(ray.get(trial.remote(self._spec))))
+
+    def answer[T](
+        self,
+        tasks: Iterable[Task],
+        finish: Callable[[Work], T],
+        listing: Listing | None = None,
+        *,
+        keep_images: bool = False,
+    ) -> Generator[list[T], None, None]:
+        """As `Model.answer`, but every task is listed first, and chunks come as they finish."""
+        actors = self._actors
+        _configure()
+        # Ray spills these to disk if need be, as it may for a tar file, whose images are in them.
+        blocks: list[Any] = [
+            ray.put(pyarrow.table({"chunk": [pickle.dumps(chunk)]}))
+            for chunk in chunks(tasks, actors)
+        ]
+        if not blocks:
+            return
+        count = min(actors.count, len(blocks))
+        share = f"{actors.cores} core(s){' and a GPU' * actors.gpus}"
+        log.info("Starting %d actor(s) on Ray, each with %s", count, share)
+        replies = ray.data.from_arrow_refs(blocks).map_batches(
+            Actor,
+            fn_constructor_args=(self._spec, finish, keep_images),
+            batch_size=None,
+            compute=ray.data.ActorPoolStrategy(min_size=1, initial_size=count, max_size=count),
+            max_task_retries=RETRIES,
+            **self._share,
+        )
+        with _giving_up():
+            for batch in replies.iter_batches(batch_size=None, prefetch_batches=0):
+                for reply in batch["reply"]:
+                    yield from self._opened(pickle.loads(reply))
+
+    def _opened[T](self, reply: Reply[T]) -> Iterator[list[T]]:
+        """Every actor says which back end it uses, and once is enough."""
+        reply.notes = [note for note in reply.notes if note not in self._told]
+        self._told.update(note for note in reply.notes if note[0] == logging.INFO)
+        return opened(reply)
 
 
-def _run(job: Job, actors: Actors, work: Iterable[Chunk]) -> Iterator[Report]:
-    _configure()
-    # Ray spills these to disk if need be, as it may for a tar file, whose images travel in them.
-    blocks: list[Any] = [ray.put(pyarrow.table({"chunk": [pickle.dumps(chunk)]})) for chunk in work]
-    if not blocks:
-        return
-    count = min(actors.count, len(blocks))
-    share = f"{actors.cores} core(s){' and a GPU' * actors.gpus}"
-    log.info("Starting %d actor(s) on Ray, each with %s", count, share)
-    reports = ray.data.from_arrow_refs(blocks).map_batches(
-        Worker,
-        fn_constructor_args=(job,),
-        batch_size=None,
-        compute=ray.data.ActorPoolStrategy(min_size=1, initial_size=count, max_size=count),
-        num_cpus=actors.cores,
-        num_gpus=actors.gpus,
-        max_task_retries=RETRIES,
-    )
+@contextmanager
+def _giving_up() -> Iterator[None]:
     try:
-        for batch in reports.iter_batches(batch_size=None, prefetch_batches=0):
-            yield from map(pickle.loads, batch["report"])
+        yield
     except RayError as error:
         cause = str(getattr(error, "cause", error)).strip().partition("\n")[0]
         raise TrtSkinError(

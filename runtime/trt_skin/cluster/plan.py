@@ -5,9 +5,8 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from typing import Any
 
-from trt_skin.cluster.worker import Chunk
 from trt_skin.errors import TrtSkinError
-from trt_skin.sources.item import Item, Task
+from trt_skin.sources.item import Task
 
 RETRIES = 10  # of a chunk: a machine that kills every actor must not keep a run going for ever
 
@@ -55,23 +54,7 @@ def plan_actors(
     return Actors(int(count), cores, gpus)
 
 
-def chunks(inputs: Iterable[tuple[Item, set[str]]], actors: Actors) -> Iterator[Chunk]:
-    """Chunks grow as the listing goes on, so that a short one still spreads over every actor."""
-    chunk = Chunk()
-    for seen, (item, done) in enumerate(inputs):
-        if isinstance(item.content, str):  # actors have working folders of their own
-            item.content = os.path.join(os.getcwd(), item.content)
-        chunk.inputs.append(item)
-        chunk.done |= done
-        size = min(actors.chunk_size, max(_SMALLEST_CHUNK, seen // (2 * actors.count)))
-        if len(chunk.inputs) >= size or item.kind == "video":
-            yield chunk
-            chunk = Chunk()
-    if chunk.inputs:
-        yield chunk
-
-
-def task_chunks(tasks: Iterable[Task], actors: Actors) -> Iterator[list[Task]]:
+def chunks(tasks: Iterable[Task], actors: Actors) -> Iterator[list[Task]]:
     """Chunks grow as the listing goes on, so that a short one still spreads over every actor."""
     chunk: list[Task] = []
     for seen, task in enumerate(tasks):

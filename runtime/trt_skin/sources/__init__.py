@@ -1,6 +1,5 @@
 """From what the user names to inputs, and from an input to its stills."""
 
-from trt_skin.sources.item import Item, describe
 from trt_skin.sources.listing import Listing
 
-__all__ = ["Item", "Listing", "describe"]
+__all__ = ["Listing"]

@@ -19,7 +19,7 @@ from trt_skin.decode import Picture, plain_jpeg, read_frame
 from trt_skin.errors import ImageError
 from trt_skin.legend import Legend
 from trt_skin.result import Result
-from trt_skin.sources.item import Input, Item, LazyContent, Still, Task
+from trt_skin.sources.item import Input, LazyContent, Still, Task
 from trt_skin.sources.stills import stills_of
 from trt_skin.steady import scene_of
 from trt_skin.streaming import LARGEST_GROUP
@@ -80,7 +80,7 @@ class Worker[T]:
         self._job, self._backend, self._on_batch = job, backend, on_batch
         self._legend = Legend.of(job.bundle)
         self._largest_kept = _KEPT_BYTES // backend.batch_size
-        self._before = getattr(job.finish, "before", None)
+        self._before = getattr(job.finish, "before", lambda task: task)
 
     def answer(self, tasks: Iterable[Task], stop: threading.Event) -> Iterator[T]:
         """Every stage on the calling thread, a batch at a time."""
@@ -99,9 +99,9 @@ class Worker[T]:
     ) -> Iterator[Work]:
         """Each still that is not done yet."""
         for task in tasks:
-            if self._before:
+            if task.input.kind != "image":  # those are opened in `prepare`, on many threads
                 task = self._before(task)
-            for still in _stills_of(task.input, tally, stop):
+            for still in stills_of(task.input, tally, stop):
                 if still.frame not in task.done:
                     yield self.begin(task, still)
 
@@ -114,6 +114,8 @@ class Worker[T]:
     def prepare(self, work: Work) -> Work:
         """Decode the still into its frame, or give its result the cause."""
         job, result = self._job, work.result
+        if work.input.kind == "image":
+            work.task = self._before(work.task)
         try:
             content = work.still.load()
             if hasattr(content, "__cuda_array_interface__"):
@@ -171,12 +173,6 @@ class Worker[T]:
                     self._decode(work, data)
             except ImageError as error:
                 work.result.error = str(error)
-
-
-def _stills_of(given: Input, tally: Counter[str], stop: threading.Event) -> Iterator[Still]:
-    if isinstance(given, Item) and given.kind == "opened":
-        return iter([Still(given.content, given.frame, given.fps)])
-    return stills_of(given, tally, stop)
 
 
 def warm_up(backend: Backend, bundle: Bundle) -> None:
