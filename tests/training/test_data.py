@@ -1,4 +1,9 @@
+import shutil
 from collections import Counter
+import openpyxl
+from tests.tiny import draw, trt_skin
+from trt_skin.sources.manifests import Glossary
+from trt_skin_training.data.labels import label_for, malignancy_of, malignant_among
 
 import numpy as np
 import pytest
@@ -237,3 +242,215 @@ def test_training_gets_a_val_split_and_never_another_sets_test_image(tmp_path):
     first, second = load_for_training([tmp_path / "a.csv", tmp_path / "b.csv"])
     assert 3 not in {s.isic_number for s in first.samples} and len(second.samples) == 1
     assert Counter(s.split for s in first.samples) == {"train": 9, "val": 1}
+
+
+def labels_in(path, **options):
+    return {s.image.stem: (s.label, s.malignant) for s in load_dataset(path, **options).samples}
+
+
+@pytest.mark.parametrize(
+    ("written", "label", "malignant"),
+    [
+        *((name, "MEL", True) for name in ["Melanoma", "Melanoma, NOS", "melanoma (in situ)"]),
+        *((f"melanoma ({size})", "MEL", True) for size in ["0.76 to 1.5 mm", "more than 1.5 mm"]),
+        *((name, "NV", False) for name in ["naevus", "Melanocytic_Nevi", "reed or spitz nevus"]),
+        *((name, "BKL", False) for name in ["Seborrhoeic keratoses", "SEK", "Solar lentigo"]),
+        *((name, "AKIEC", True) for name in ["Solar or actinic keratosis", "Bowen's disease"]),
+        *((name, "VASC", False) for name in ["vascular lesions", "Haemangioma"]),
+        ("Squamous cell carcinoma in situ", "AKIEC", True),
+        ("Squamous cell carcinoma, Invasive", "SCC", True),
+        ("lentigo maligna", "MEL", True),
+        ("lentigo", "lentigo", False),
+        ("MAL_OTH", "MAL_OTH", True),
+        ("unknown", None, None),
+        *(
+            (doubt, doubt, None)
+            for doubt in ["non-melanoma", "melanoma?", "nevus or melanoma", "melanoma (excluded)"]
+        ),
+    ],
+)
+def test_ordinary_spellings_need_no_map_and_doubts_are_not_guessed(written, label, malignant):
+    assert label_for(written, ()) == label
+    assert malignancy_of(label) is malignant
+
+
+def test_a_bundles_own_classes_come_first():
+    classes = ["melanoma", "blue nevus", "other"]
+    written = ["MEL", "Melanoma in situ", "Blue Nevus", "clark nevus"]
+    assert [label_for(w, classes) for w in written] == ["melanoma", "melanoma", "blue nevus", "NV"]
+    assert malignant_among(["MEL", "NV"], ["Melanoma"]) == ["MEL"]
+
+
+@pytest.mark.parametrize(
+    "place",
+    ["{c}/{n}", "images/{c}/{n}", "export/{c}/photos/{n}", "{k}/{c}/{n}", "case {n}/{c}/{n}"],
+)
+def test_a_folder_for_each_class(place, tmp_path):
+    cases = [("melanoma", "malignant", n) for n in "ab"] + [("Naevi", "benign", n) for n in "cd"]
+    lay_out(tmp_path, {place.format(c=c, k=k, n=n) + ".png": None for c, k, n in cases})
+    assert [label for _, label in sorted(found(tmp_path).values())] == ["MEL", "MEL", "NV", "NV"]
+
+
+def test_class_folders_under_splits_may_repeat_their_files_names(tmp_path):
+    splits = {"train": "train", "valid": "val", "test": "test"}
+    lay_out(tmp_path, {f"{s}/{c}/1.jpg": s + c for s in splits for c in ("Fleck", "Mal")})
+    samples = load_dataset(tmp_path, Glossary(labels={"mal": "nevus"})).samples
+    assert {(s.image.parts[-3], s.split) for s in samples} == set(splits.items())
+    assert Counter(s.label for s in samples) == {"Fleck": 3, "NV": 3}
+
+
+def test_patients_folders_and_roboflows_copies_are_groups(tmp_path):
+    cases = {f"a/{c}/p{i}/{n}.jpg": f"{c}{i}" for c in ("mel", "nv") for i in range(5) for n in "xy"}
+    copies = {f"b/{c}/{c}_jpg.rf.{i}f.jpg": "" for c in ("mel", "nv") for i in range(3)}
+    lay_out(tmp_path, cases | copies)
+    assert [len({s.group for s in load_dataset(tmp_path / f).samples}) for f in "ab"] == [10, 2]
+
+
+@pytest.mark.parametrize(
+    ("image", "mask"),
+    [
+        ("images/{}.jpg", "masks/{}.png"),
+        ("images/{}.png", "masks/{}_mask.png"),
+        ("{}.jpg", "{}_mask.png"),
+        ("skin segmentation/train_images/{}.jpg", "skin segmentation/train_masks/{}.png"),
+    ],
+)
+def test_images_and_masks(image, mask, tmp_path):
+    names = ("a", "back_lesion")
+    lay_out(tmp_path, pictures(*(form.format(n) for form in (image, mask) for n in names)))
+    samples = load_dataset(tmp_path).samples
+    assert [(s.image, s.mask, s.label) for s in samples] == [
+        (tmp_path / image.format(n), tmp_path / mask.format(n), None) for n in names
+    ]
+
+
+def test_masks_of_one_name_go_to_the_image_in_their_own_split(tmp_path):
+    lay_out(tmp_path, {f"{s}/{k}/1.png": s for s in ("train", "test") for k in ("images", "masks")})
+    assert [s.mask.parts[-3] for s in load_dataset(tmp_path).samples] == ["test", "train"]
+
+
+PUBLIC_SETS = {
+    "isic-cli": (
+        {
+            "metadata.csv": "isic_id,diagnosis_1,diagnosis_2,diagnosis_3,image_type,lesion_id\n"
+            'a,Malignant,,"Melanoma, NOS",dermoscopic,L\nb,Benign,Benign - Other,,dermoscopic,\n'
+            "c,Malignant,,Melanoma Invasive,clinical: close-up,L\n"
+        },
+        {"a": ("MEL", True), "b": (None, False)},
+    ),
+    "ISIC 2019": (
+        {
+            "truth.csv": "image,MEL,NV,BCC,AK,BKL,DF,VASC,SCC,UNK\na,0,0,0,1.0,0,0,0,0,0\n"
+            "b,0,0,0,0,0,0,0,1.0,0\nc,0,0,0,0,0,0,0,0,1.0\n",
+            "metadata.csv": "image,age_approx,lesion_id\na,55,L\nb,60,\nc,60,\n",
+        },
+        {"a": ("AKIEC", None), "b": ("SCC", None), "c": (None, None)},
+    ),
+    "ISIC 2020": (
+        {
+            "truth.csv": "image_name,patient_id,diagnosis,benign_malignant,target\n"
+            "a,L,melanoma,malignant,1\nb,P,unknown,benign,0\n"
+        },
+        {"a": ("MEL", True), "b": (None, False)},
+    ),
+    "ISIC 2024": (
+        {
+            "truth.csv": "isic_id,malignant\na,1.0\nb,0.0\n",
+            "metadata.csv": "isic_id,patient_id,image_type\na,L,TBP tile: close-up\nb,P,\n",
+        },
+        {"a": ("malignant", True), "b": ("benign", False)},
+    ),
+    "MILK10k": (
+        {
+            "metadata.csv": "lesion_id,image_type,isic_id\nL,dermoscopic,a\nM,dermoscopic,b\n"
+            "L,clinical: close-up,c\n",
+            "truth.csv": "lesion_id,AKIEC,BEN_OTH,MEL,SCCKA\nL,0,0,0,1.0\nM,0,1.0,0,0\n",
+        },
+        {"a": ("SCC", None), "b": ("BEN_OTH", None)},
+    ),
+    "PAD-UFES-20": (
+        {"metadata.csv": "patient_id,lesion_id,diagnostic,img_id\nL,1,ACK,a.jpg\nP,1,NEV,b.jpg\n"},
+        {"a": ("AKIEC", None), "b": ("NV", None)},
+    ),
+    "Derm7pt": (
+        {
+            "meta/meta.csv": "case_num,diagnosis,clinic,derm\nL,blue nevus,NEL/c.jpg,Nel/A.JPG\n"
+            "M,melanoma (less than 0.76 mm),NEL/c.jpg,NEL/b.jpg\n"
+        },
+        {"a": ("NV", None), "b": ("MEL", None)},
+    ),
+    "Hugging Face": (
+        {"images/metadata.csv": "file_name,label,group\nNEL/a.jpg,mel,L\nNEL/b.jpg,df,M\n"},
+        {"a": ("MEL", None), "b": ("DF", None)},
+    ),
+}
+
+
+@pytest.mark.parametrize("name", PUBLIC_SETS)
+def test_a_public_set_reads_by_its_folder_or_by_its_table(name, tmp_path):
+    tables, expected = PUBLIC_SETS[name]
+    lay_out(tmp_path, tables | {f"images/NEL/{n}.jpg": n for n in "abc"})
+    for data in (tmp_path, tmp_path / next(iter(tables))):
+        assert labels_in(data) == expected
+        assert load_dataset(data).samples[0].group == "L"
+
+
+def test_a_workbook_with_foreign_names_reads_with_a_glossary_and_says_how(tmp_path):
+    book = openpyxl.Workbook()
+    for row in [["Bild", "Befund", "Bösartig", "Ort"], [1, "Melanom", "ja", "x"], [2, "?", "nein"]]:
+        book.active.append(row)
+    book.save(tmp_path / "Liste.xlsx")
+    lay_out(tmp_path, pictures("Fotos/1.jpg", "Fotos/2.jpg", "Fotos/3.jpg"))
+    glossary = Glossary(
+        {"image": "bild", "label": "Befund", "malignant": "BÖSARTIG"},
+        {"melanom": "melanoma", "ja": "yes", "nein": "no"},
+    )
+    for data in (tmp_path / "Liste.xlsx", tmp_path):
+        with pytest.raises(TrtSkinError, match=r"Bild, Befund, Bösartig, Ort"):
+            load_dataset(data)
+        assert labels_in(data, glossary=glossary) == {"1": ("MEL", True), "2": (None, False)}
+    said = " ".join(" ".join(load_dataset(tmp_path, glossary).describe()).split())
+    for words in ("2 images", "label=Befund", "others Ort", "MEL 1 from Melanom", "no table lists"):
+        assert words in said
+
+
+def test_labels_beside_masks_are_not_lost_in_silence(tmp_path):
+    files = pictures("images/a.png", "masks/a.png") | {"t.csv": "image,Histo\na.png,nevus\n"}
+    lay_out(tmp_path, files)
+    with pytest.raises(TrtSkinError, match="'Histo' holds diagnoses"):
+        load_dataset(tmp_path)
+    assert "none found" in "".join(load_dataset(tmp_path, Glossary({"label": ""})).describe())
+    (tmp_path / "t.csv").write_bytes("image,label\na.png,Nävus\n".encode("cp1252"))
+    with pytest.raises(TrtSkinError, match="not UTF-8"):
+        load_dataset(tmp_path)
+
+
+def test_tables_that_disagree_are_refused(tmp_path):
+    tables = {"new.csv": "image,label\na,MEL\n", "old.csv": "image,label\na,NV\n"}
+    with pytest.raises(TrtSkinError, match=r"new.csv, line 2 and .*old.csv, line 2"):
+        load_dataset(lay_out(tmp_path, tables | pictures("a.png")))
+
+
+def test_the_models_own_answers_are_never_the_truth(tmp_path):
+    (tmp_path / "images").mkdir()
+    Image.fromarray(draw(np.random.default_rng(0), "NV")[0]).save(tmp_path / "images/a.png")
+    trt_skin("infer", tmp_path / "images", "-o", tmp_path / "out", "--backend=onnxruntime")
+    shutil.copy(tmp_path / "out/results.csv", tmp_path / "copy.csv")
+    assert found(tmp_path) == {"a.png": (None, None)}
+    assert "no masks and no labels" in trt_skin("evaluate", tmp_path, "--split=all", status=2)
+    with pytest.raises(TrtSkinError, match="a model's answers"):
+        load_dataset(tmp_path / "out/results.csv")
+    header, row = (tmp_path / "copy.csv").read_text().splitlines()
+    (tmp_path / "out/checked.csv").write_text(f"{header},Histo\n{row},SCC\n")
+    (sample,) = load_dataset(tmp_path / "out/checked.csv", Glossary({"label": "Histo"})).samples
+    assert (sample.label, sample.mask, sample.malignant) == ("SCC", None, None)
+
+
+def test_the_cut_does_not_depend_on_what_the_labels_are_read_as(tmp_path):
+    names = ["melanoma", "mel", "nevus"]
+    lay_out(tmp_path, {f"{names[i % 3]}/{i}.png": "" for i in range(60)})
+    cuts = [
+        [s.split for s in load_for_training([tmp_path], glossary, classes)[0].samples]
+        for glossary, classes in [(Glossary(), ()), (Glossary(labels={"mel": "x"}), names)]
+    ]
+    assert cuts[0] == cuts[1]

@@ -30,7 +30,7 @@ def answers(p, true, counts=None):
     counts = np.zeros((len(p), 4)) if counts is None else np.array(counts, float)
     label = np.where(p.any(1), p.argmax(1), -1)
     status = np.where(p.any(1), "ok", "no_lesion")
-    return Answers(status, counts, label, p, true, (true == 2) * 1, np.arange(len(p)))
+    return Answers(status, counts, label, p, true, (true == 2) * 1, np.arange(len(p)).astype(str))
 
 
 def report_in(folder):

@@ -13,8 +13,9 @@ from typing import Any, Literal
 from trt_skin.errors import TrtSkinError
 from trt_skin.sources.manifests import COLUMNS, NO_GLOSSARY, Glossary, describe_columns
 from trt_skin.sources.tables import TableError, column_key, some
-from trt_skin_training.data import labels, layouts
-from trt_skin_training.data.layouts import Layout, Listed, cell_for, class_columns
+from trt_skin_training.data import labels, listings
+from trt_skin_training.data.folders import from_folder
+from trt_skin_training.data.listings import Listing, Listed, cell_for, class_columns
 from trt_skin_training.data.samples import Sample
 from trt_skin_training.data.splits import SPLIT_NAMES, hold_out, refuse_leaks, with_val
 
@@ -35,13 +36,13 @@ class Dataset:
 
     def summary(self) -> dict[str, Any]:
         """What a checkpoint records of its data. It names no file or folder above the set's own."""
-        listing = sorted(
+        rows = sorted(
             (s.image.name, s.written_label or s.label or "", s.split) for s in self.samples
         )
         return {
             "name": self.name,
             "images": dict(sorted(Counter(sample.split for sample in self.samples).items())),
-            "listing": hashlib.sha256(json.dumps(listing).encode()).hexdigest()[:16],
+            "listing": hashlib.sha256(json.dumps(rows).encode()).hexdigest()[:16],
         }
 
     def describe(self) -> Iterator[str]:
@@ -83,23 +84,23 @@ def load_dataset(
     if (path / "manifest.csv").is_file():
         path /= "manifest.csv"
     if path.is_dir():
-        layout = layouts.from_folder(path, glossary)
+        listing = from_folder(path, glossary)
     else:
-        layout = layouts.from_table(path, glossary, also)
+        listing = listings.from_table(path, glossary, also)
     absolute = path.resolve()
     name = absolute.parent.name if path.name == "manifest.csv" else absolute.stem
-    samples = _samples(layout, glossary, classes, name)
+    samples = _samples(listing, glossary, classes, name)
     if not samples:
         raise TrtSkinError(f"{path} has no dermoscopy: give --column type= to take every image")
-    _refuse_lost_labels(layout, samples, glossary, path)
+    _refuse_lost_labels(listing, samples, glossary, path)
     # A download of the training part alone has no split yet.
     given = {"val", "test"} if path.is_dir() else set(_RANKS)
     if cut := not any(sample.split in given for sample in samples):
         samples = _cut(samples, lambda written: hold_out(written, ("val", "test")))
     samples = [sample if sample.split else replace(sample, split="train") for sample in samples]
     refuse_leaks(samples, path)
-    sources = list(_describe_tables(layout, glossary))
-    return Dataset(name, samples, sources, layout.ignored, cut, list(layout.columns.values()))
+    sources = list(_describe_tables(listing, glossary))
+    return Dataset(name, samples, sources, listing.ignored, cut, list(listing.columns.values()))
 
 
 def load_for_training(
@@ -155,8 +156,8 @@ def _cut(samples: list[Sample], cut: Callable[[list[Sample]], list[Sample]]) -> 
     return [replace(sample, split=d.split) for sample, d in zip(samples, done, strict=True)]
 
 
-def _samples(layout: Layout, glossary: Glossary, classes: Sequence[str], name: str) -> list[Sample]:
-    one_hot = class_columns(layout.columns, glossary)
+def _samples(listing: Listing, glossary: Glossary, classes: Sequence[str], name: str) -> list[Sample]:
+    one_hot = class_columns(listing.columns, glossary)
     written_as: dict[str, str] = dict(_CODES)  # "Benign" and "benign" are one class
     spellings: dict[str, str] = {}
 
@@ -168,11 +169,11 @@ def _samples(layout: Layout, glossary: Glossary, classes: Sequence[str], name: s
         return spellings.setdefault(column_key(label), label) if label else None
 
     samples = []
-    for item in layout.images:
-        if not layouts.is_dermoscopy(item.cells, glossary):
-            layout.ignored["images that are not dermoscopy, by their type"] += 1
+    for item in listing.images:
+        if not listings.is_dermoscopy(item.cells, glossary):
+            listing.ignored["images that are not dermoscopy, by their type"] += 1
             continue
-        written = _written_label(item, glossary, one_hot, layout.columns)
+        written = _written_label(item, glossary, one_hot, listing.columns)
         written = written_as.setdefault(written.lower(), written)
         groups = (cell_for(role, item.cells, glossary) for role in ("group", "patient", "lesion"))
         sample = Sample(
@@ -184,7 +185,7 @@ def _samples(layout: Layout, glossary: Glossary, classes: Sequence[str], name: s
             dataset=name,
             columns=item.cells,
             written_label=written or None,
-            malignant=_malignant(item, glossary, layout.ignored),
+            malignant=_malignant(item, glossary, listing.ignored),
         )
         samples.append(sample)
     if any(sample.label for sample in samples):
@@ -233,15 +234,15 @@ def _split(item: Listed, glossary: Glossary) -> str:
 
 
 def _refuse_lost_labels(
-    layout: Layout, samples: list[Sample], glossary: Glossary, path: Path
+    listing: Listing, samples: list[Sample], glossary: Glossary, path: Path
 ) -> None:
     """Masks alone are enough to go on, so labels that were not understood would pass unnoticed."""
     if any(sample.label for sample in samples) or not glossary.names("label"):
         return
-    if layout.unread:
-        raise TableError(layout.unread[0])
-    columns = some(layout.columns.values(), 30)
-    for key, title in layout.columns.items():
+    if listing.unread:
+        raise TableError(listing.unread[0])
+    columns = some(listing.columns.values(), 30)
+    for key, title in listing.columns.items():
         cells = [cell for sample in samples[:1000] if (cell := sample.columns.get(key))]
         diagnoses = sum(bool(labels.diagnosis_of(glossary.mapped(c) or c)) for c in cells)
         if cells and 2 * diagnoses >= len(cells):
@@ -251,14 +252,14 @@ def _refuse_lost_labels(
             )
 
 
-def _describe_tables(layout: Layout, glossary: Glossary) -> Iterator[str]:
-    if layout.tables:
-        yield f"  tables   {some(layout.tables)}"
-    roles = {role: [k for k in glossary.names(role) if k in layout.columns] for role in COLUMNS}
-    roles["image"] = layout.image_columns
-    roles["label"] += class_columns(layout.columns, glossary)
-    yield from describe_columns(layout.columns, roles)
-    if any(item.label for item in layout.images):
+def _describe_tables(listing: Listing, glossary: Glossary) -> Iterator[str]:
+    if listing.tables:
+        yield f"  tables   {some(listing.tables)}"
+    roles = {role: [k for k in glossary.names(role) if k in listing.columns] for role in COLUMNS}
+    roles["image"] = listing.image_columns
+    roles["label"] += class_columns(listing.columns, glossary)
+    yield from describe_columns(listing.columns, roles)
+    if any(item.label for item in listing.images):
         yield "  classes  from the folders' names"
 
 

@@ -2,7 +2,9 @@
 
 import hashlib
 import os
+import re
 from collections import Counter, defaultdict
+from collections.abc import Iterable
 from dataclasses import replace
 from itertools import chain
 
@@ -15,6 +17,16 @@ SPLIT_NAMES = {
     **dict.fromkeys(["val", "valid", "validation"], "val"),
     **dict.fromkeys(["test", "testing"], "test"),
 }
+
+
+def split_named(names: Iterable[str]) -> str:
+    """The split that the last of these folders or files to name one stands for, or ""."""
+    words = reversed(words_in(" ".join(names)))
+    return next((SPLIT_NAMES[word] for word in words if word in SPLIT_NAMES), "")
+
+
+def words_in(name: str) -> list[str]:
+    return re.findall(r"[^\W\d_]+", name.lower())
 
 
 def hold_out(samples: list[Sample], splits: tuple[str, ...]) -> list[Sample]:

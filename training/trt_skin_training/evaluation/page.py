@@ -27,7 +27,7 @@ def page(evaluations: Sequence[Evaluation], reports: Sequence[Report]) -> bytes:
         {
             "report": report,
             "plots": [
-                pages.embed_plot(chart, 390, 420) | {"caption": caption}
+                pages.embed_plot(chart, 390, 390) | {"caption": caption, "legend": chart.legend}
                 for chart, caption in _plots(evaluation, report)
             ],
             "worst": _worst(evaluation.samples, evaluation.scored),
@@ -58,14 +58,14 @@ def _malignancy_plot(evaluation: Evaluation, report: Report) -> Captioned:
         models.append(("The other", evaluation.rival, report["against"]))
     for (name, scored, findings), colour in zip(models, pages.COLOURS, strict=False):
         name = f"{name}, AUC {findings['figures']['malignant.auc']['value']:.3f}"
-        chart.add_line(_roc(*_malignancy(scored)), name=name, stroke_color=colour)
+        chart.curve(_roc(*_malignancy(scored)), colour, name)
     if threshold := report["malignant_threshold"]:
         found, passed = (
             report["figures"][f"malignant.{name}"]["value"]
             for name in ("sensitivity", "specificity")
         )
         dot, name = _per_cent([1 - passed], [found]), f"Threshold {threshold:.3g}"
-        chart.add_dots(dot, name=name, fill_color="#1c2330", radius=5)
+        chart.dots(dot, "#1c2330", name)
     return chart, "Each point of the curve is a threshold. The upper left corner is perfect."
 
 
@@ -81,7 +81,7 @@ def _threshold_plot(scored: Scored) -> Captioned:
         "Specificity": 1 - _reaching(scores[~true], cuts),
     }
     for (name, shares), colour in zip(curves.items(), pages.COLOURS[2:], strict=False):
-        chart.add_line(_per_cent(cuts / 100, shares), name=name, stroke_color=colour)
+        chart.curve(_per_cent(cuts / 100, shares), colour, name)
     return chart, "A lower threshold finds more malignant lesions, and flags more benign ones."
 
 
@@ -92,9 +92,8 @@ def _classes_plot(scored: Scored, figures: dict[str, Any]) -> Captioned:
     drawn = [c for c in sorted(commonest) if f"auc.{metadata.classes[c]}" in figures]
     for c, colour in zip(drawn, cycle(pages.COLOURS)):
         curve = _roc(known.probabilities[:, c], known.true_label == c)
-        chart.add_line(curve, name=metadata.classes[c][:30], stroke_color=colour)
-    names = {metadata.classes[c]: metadata.full_name(metadata.classes[c]) for c in drawn}
-    return chart, " ".join(f"{code}: {name}." for code, name in names.items() if code != name)
+        chart.curve(curve, colour, metadata.full_name(metadata.classes[c]))
+    return chart, "By each class's own probability."
 
 
 def _calibration_plot(scored: Scored) -> Captioned:
@@ -102,9 +101,9 @@ def _calibration_plot(scored: Scored) -> Captioned:
     confidence, right, bins = confidence_bins(scored.answers[scored.answers.true_label >= 0])
     sizes = bins.sum(0)[bins.any(0)]
     shares = bins[:, bins.any(0)] / sizes
-    chart.add_line([(0, 0), (100, 100)], name="Ideal", stroke_color="#8a929e", width=1)
+    chart.curve([[0, 0], [100, 100]], "#aab1bb", "Ideal")
     dots = _per_cent(confidence @ shares, right @ shares)
-    chart.add_dots(dots, name="Measured", fill_color=pages.COLOURS[0], radius=4)
+    chart.dots(dots, pages.COLOURS[0], "Measured")
     caption = f"Each dot is {sizes.min():,} to {sizes.max():,} images of like probability."
     return chart, f"{caption} Below the line, the model is too sure."
 
@@ -113,7 +112,7 @@ def _overlap_plot(scored: Scored) -> Captioned:
     chart = _square("Overlap with the true mask", "IoU (%)", "Images at or above that IoU (%)")
     ious, steps = scored.ious(), np.linspace(0, 1, 101)
     curve = _per_cent(steps, _reaching(ious[np.isfinite(ious)], steps))
-    chart.add_line(curve, stroke_color=pages.COLOURS[0])
+    chart.curve(curve, pages.COLOURS[0])
     return chart, "IoU is the area in both masks, over the area in either."
 
 

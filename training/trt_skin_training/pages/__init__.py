@@ -13,7 +13,7 @@ COLOURS = ["#1f77b4", "#d95f02", "#1b9e77", "#7570b3", "#e7298a", "#a6761d", "#6
 vars(leather.theme).update(
     {f"{part}_font_family": "sans-serif" for part in ("title", "legend", "axis_title", "tick")},
     **dict.fromkeys(["title_color", "legend_color", "axis_title_color", "label_color"], "#1c2330"),
-    **{"tick_font_size": 12, "legend_font_size": 13, "legend_font_char_width": 6.5},
+    tick_font_size=12,
     tick_color="#dfe3e8",
 )
 
@@ -25,10 +25,31 @@ def render(package: str, template: str, **values: Any) -> bytes:
     return environment.get_template(template).render(**values).encode(errors="backslashreplace")
 
 
+class _Line(leather.Line):
+    def legend_to_svg(self, *_: object) -> list[Any]:
+        return []
+
+
+class _Dots(leather.Dots):
+    def legend_to_svg(self, *_: object) -> list[Any]:
+        return []
+
+
 class Plot(leather.Chart):
+    """`curve` and `dots` leave their legend to the page, since leather's runs off the picture."""
+
     def __init__(self, title: str) -> None:
         super().__init__(title)
         self.title = title
+        self.legend: list[tuple[str, str, str]] = []  # a name, its shape and its colour
+
+    def curve(self, points: list[list[float]], colour: str, name: str = "") -> None:
+        self.add_series(leather.Series(points), _Line(colour))
+        self.legend += [(name, "line", colour)] * bool(name)
+
+    def dots(self, points: list[list[float]], colour: str, name: str) -> None:
+        self.add_series(leather.Series(points), _Dots(colour, 4.5))
+        self.legend.append((name, "dot", colour))
 
 
 def new_plot(title: str, x: str, y: str | None = None) -> Plot:
