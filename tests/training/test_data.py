@@ -1,17 +1,17 @@
 import shutil
 from collections import Counter
-import openpyxl
-from tests.tiny import draw, trt_skin
-from trt_skin.sources.manifests import Glossary
-from trt_skin_training.data.labels import label_for, malignancy_of, malignant_among
 
 import numpy as np
+import openpyxl
 import pytest
 from PIL import Image
 
+from tests.tiny import draw, trt_skin
 from trt_skin.errors import TrtSkinError
+from trt_skin.sources.manifests import Glossary
 from trt_skin_training.data.dataset import load_dataset, load_for_training
 from trt_skin_training.data.frames import Frames, read_mask
+from trt_skin_training.data.labels import label_for, malignancy_of, malignant_among
 
 SHAPE = np.zeros((6, 8), bool)
 SHAPE[1:4, 2:7] = True
@@ -300,7 +300,9 @@ def test_class_folders_under_splits_may_repeat_their_files_names(tmp_path):
 
 
 def test_patients_folders_and_roboflows_copies_are_groups(tmp_path):
-    cases = {f"a/{c}/p{i}/{n}.jpg": f"{c}{i}" for c in ("mel", "nv") for i in range(5) for n in "xy"}
+    cases = {
+        f"a/{c}/p{i}/{n}.jpg": f"{c}{i}" for c in ("mel", "nv") for i in range(5) for n in "xy"
+    }
     copies = {f"b/{c}/{c}_jpg.rf.{i}f.jpg": "" for c in ("mel", "nv") for i in range(3)}
     lay_out(tmp_path, cases | copies)
     assert [len({s.group for s in load_dataset(tmp_path / f).samples}) for f in "ab"] == [10, 2]

@@ -15,7 +15,7 @@ from trt_skin.sources.manifests import COLUMNS, NO_GLOSSARY, Glossary, describe_
 from trt_skin.sources.tables import TableError, column_key, some
 from trt_skin_training.data import labels, listings
 from trt_skin_training.data.folders import from_folder
-from trt_skin_training.data.listings import Listing, Listed, cell_for, class_columns
+from trt_skin_training.data.listings import Listed, Listing, cell_for, class_columns
 from trt_skin_training.data.samples import Sample
 from trt_skin_training.data.splits import SPLIT_NAMES, hold_out, refuse_leaks, with_val
 
@@ -156,7 +156,9 @@ def _cut(samples: list[Sample], cut: Callable[[list[Sample]], list[Sample]]) -> 
     return [replace(sample, split=d.split) for sample, d in zip(samples, done, strict=True)]
 
 
-def _samples(listing: Listing, glossary: Glossary, classes: Sequence[str], name: str) -> list[Sample]:
+def _samples(
+    listing: Listing, glossary: Glossary, classes: Sequence[str], name: str
+) -> list[Sample]:
     one_hot = class_columns(listing.columns, glossary)
     written_as: dict[str, str] = dict(_CODES)  # "Benign" and "benign" are one class
     spellings: dict[str, str] = {}

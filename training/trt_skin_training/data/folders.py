@@ -1,10 +1,8 @@
 """A data set as a folder: its classes, masks and splits by where the files lie."""
 
-import os
 import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
-from dataclasses import dataclass, field, replace
 from itertools import takewhile
 from pathlib import Path
 
@@ -12,30 +10,24 @@ from trt_skin.errors import TrtSkinError
 from trt_skin.files import sha256
 from trt_skin.sources.kinds import kind_of_file
 from trt_skin.sources.manifests import (
-    COLUMNS,
-    FileFinder,
     Glossary,
-    Manifest,
-    at_path,
     files_below,
     is_mask_folder,
-    manifest_of,
-    read_manifest,
 )
 from trt_skin.sources.tables import (
-    WORKBOOKS,
-    NoHeaderError,
-    Table,
-    TableError,
     folded,
-    read_table,
-    some,
 )
-from trt_skin_training.data.labels import BENIGN, MALIGNANT, diagnosis_of
-from trt_skin_training.data.splits import SPLIT_NAMES
+from trt_skin_training.data.labels import diagnosis_of
+from trt_skin_training.data.listings import (
+    Listed,
+    Listing,
+    class_columns,
+    join_tables,
+    may_be_table,
+    relative,
+)
+from trt_skin_training.data.splits import SPLIT_NAMES, split_named, words_in
 
-from trt_skin_training.data.listings import Listed, Listing, class_columns, join_tables, may_be_table, relative
-from trt_skin_training.data.splits import split_named, words_in
 _MASK_NAME = re.compile(r"(.+?)[\s_.-](mask|segmentation|seg|gt|lesion)", re.IGNORECASE)
 _ANNOTATION = re.compile(r".+_(?:attribute_\w+|globules|streaks|R\d+_Label\d+)", re.IGNORECASE)
 _AUGMENTED = re.compile(r"_[a-z]{3,4}\.rf\.\w+$")  # Roboflow's mark on each copy of an image
@@ -61,7 +53,9 @@ def from_folder(folder: Path, glossary: Glossary) -> Listing:
     glossary.check(folder, listing.columns)
     official = [name for name in [folder.resolve().name] if name.startswith(("ISIC", "ISBI"))]
     for item in listing.images:
-        item.split = split_named([*official, *relative(item.image, folder).parts[:-1]]) or item.split
+        item.split = (
+            split_named([*official, *relative(item.image, folder).parts[:-1]]) or item.split
+        )
     if not _has_labels(listing, glossary):
         _label_by_folder(listing.images, places)
     _drop_copies(listing)
@@ -179,5 +173,3 @@ def _name_groups(images: list[Listed], folder: Path) -> None:
         if (original := _AUGMENTED.sub("", item.image.stem)) != item.image.stem:
             own = relative(item.image.parent / original, folder).as_posix()
         item.group = item.group or own or relative(item.image, folder).as_posix()
-
-

@@ -5,20 +5,14 @@ import re
 from collections import Counter, defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
-from itertools import takewhile
 from pathlib import Path
 
-from trt_skin.errors import TrtSkinError
-from trt_skin.files import sha256
-from trt_skin.sources.kinds import kind_of_file
 from trt_skin.sources.manifests import (
     COLUMNS,
     FileFinder,
     Glossary,
     Manifest,
     at_path,
-    files_below,
-    is_mask_folder,
     manifest_of,
     read_manifest,
 )
@@ -166,7 +160,9 @@ def _listed_mask(manifest: Manifest, cells: dict[str, str], where: str) -> Path 
     return Path(os.path.normpath(found))
 
 
-def _add_side_tables(listing: Listing, path: Path, glossary: Glossary, only: set[str] | None) -> None:
+def _add_side_tables(
+    listing: Listing, path: Path, glossary: Glossary, only: set[str] | None
+) -> None:
     beside = [p for p in sorted(path.parent.iterdir()) if p != path and may_be_table(p)]
     side = Listing([replace(item, cells=dict(item.cells)) for item in listing.images])
     join_tables(side, beside, glossary, strict=False)
@@ -178,7 +174,9 @@ def _add_side_tables(listing: Listing, path: Path, glossary: Glossary, only: set
     listing.tables += side.tables if added else []
 
 
-def join_tables(listing: Listing, tables: list[Path], glossary: Glossary, strict: bool = True) -> None:
+def join_tables(
+    listing: Listing, tables: list[Path], glossary: Glossary, strict: bool = True
+) -> None:
     """Add each table's cells to its images: by the image's name, or else by its lesion's."""
     by_path = {os.path.abspath(item.image): item for item in listing.images}
     finder = FileFinder(list(by_path))
@@ -283,5 +281,3 @@ def relative(path: Path, folder: Path) -> Path:
         return Path(os.path.relpath(path, folder))
     except ValueError:  # on another drive
         return path
-
-
