@@ -1,6 +1,18 @@
-import pytest
+import os
+import unicodedata
+from contextlib import suppress
+from pathlib import Path
 
-from trt_skin.sources.tables import TableError, read_paths, read_table
+import click
+import openpyxl
+import pytest
+from click.testing import CliRunner
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from trt_skin.cli.options import data_options
+from trt_skin.sources.manifests import Glossary, read_manifest
+from trt_skin.sources.tables import TableError, read_table
 
 CLEAN = 'image,label,Lesion ID\na.jpg,NV,1\n"b, é.jpg",MEL,\n'
 CELLS = [
@@ -20,6 +32,10 @@ SAVED = {
     "empty columns": ',image,label,lesion_id,,\n,a.jpg,NV,1,,\n,"b, é.jpg",MEL,,,\n',
     "two files joined": CLEAN.replace('"b', 'image,label,Lesion ID\n"b'),
 }
+
+
+def read_paths(path):
+    return [(entry.line, entry.written) for entry in read_manifest(path).entries]
 
 
 @pytest.fixture
@@ -73,3 +89,129 @@ def test_one_column_with_no_header_is_a_list(written):
 def test_columns_with_no_known_name_are_not_taken_for_paths(written):
     with pytest.raises(TableError, match="none is named image"):
         read_paths(written("photo;diagnosis\na.jpg;NV\n"))
+
+
+@pytest.mark.parametrize(
+    ("text", "image"),
+    [
+        ("image,origin,kind\na.jpg,file,image\n", "a.jpg"),
+        ("image,origin,kind\nISIC_1,file,mask\n", "ISIC_1"),
+        (",image,origin\n0,ISIC_1,file\n", "ISIC_1"),
+        ("Source,Ward 3\nimage,label\na.jpg,NV\n", "a.jpg"),
+        ("Source,Ward 3\nimage,age,sex\na.jpg,40,f\n", "a.jpg"),
+    ],
+)
+def test_neither_data_nor_a_title_is_taken_for_the_header(written, text, image):
+    assert [name for _, name in read_paths(written(text))] == [image]
+
+
+def workbook(path, **sheets):
+    book = openpyxl.Workbook()
+    for name, rows in sheets.items():
+        sheet = book.create_sheet(name)
+        for row in rows:
+            sheet.append(row)
+    book.save(path)
+    return book
+
+
+def test_a_workbook_reads_as_it_shows(tmp_path):
+    rows = [["March"], [], [None, "Image", "Lesion"], [None, 17, 2.5], [None, " b ", None, "note"]]
+    book = workbook(path := tmp_path / "a.xlsx", notes=[["Ask the ward"]], cases=rows)
+    book["cases"].merge_cells("C4:C5")
+    book.save(path)
+    entries = read_manifest(path).entries
+    assert [(e.line, e.written, e.lesion) for e in entries] == [(4, "17", "2.5"), (5, "b", "2.5")]
+
+
+def test_a_workbook_that_is_ambiguous_vast_or_damaged_names_the_cause(tmp_path):
+    path, rows = tmp_path / "a.xlsx", [["image"], ["a"]]
+    book = workbook(path, train=rows, test=rows)
+    with pytest.raises(TableError, match="sheets train, test"):
+        read_manifest(path)
+    book["test"].sheet_state = "hidden"
+    book.save(path)
+    assert read_paths(path) == [(2, "a")]
+    book["train"]["XFD1048576"] = "stray"
+    book.save(path)
+    with pytest.raises(TableError, match="cells"):
+        read_manifest(path)
+    path.write_bytes(path.read_bytes()[:-200])
+    with pytest.raises(TableError, match="cannot be read as a workbook"):
+        read_manifest(path)
+
+
+def files_for(folder, cells, files, header="image"):
+    for name in files:
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(name, encoding="utf-8")
+    (folder / "t.csv").write_text("\n".join([header, *cells]), encoding="utf-8")
+    entries = read_manifest(folder / "t.csv").entries
+    return [files.index(Path(e.path).read_text("utf-8")) if e.path else e.error for e in entries]
+
+
+def test_a_file_is_found_by_its_name_in_any_spelling_but_never_among_masks(tmp_path):
+    files = ["x/A.jpg", unicodedata.normalize("NFD", "x/é.jpg"), "y/z/c.1.png", "y/d.png"]
+    cells = ["a", "É.JPG", "Z\\c.1", "d.jpg"]
+    assert files_for(tmp_path, cells, [*files, "masks/a.png", "x/a.json"]) == [0, 1, 2, 3]
+
+
+def test_a_name_that_could_be_another_picture_is_not_guessed(tmp_path):
+    found = files_for(tmp_path, ["a.jpg", "b.jpg"], ["a.jpg", "old/b.jpg"])
+    assert found[0] == 0 and "names no file" in found[1]
+    assert "could be" in files_for(tmp_path, ["c"], ["x/c.jpg", "y/c.jpg"])[0]
+
+
+def test_the_image_column_is_the_one_that_names_files(tmp_path):
+    assert files_for(tmp_path, ["Vienna,a"], ["a.jpg"], "source,isic_id") == [0]
+
+
+def test_paths_may_start_at_the_working_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    os.mkdir("lists")
+    Path("a.jpg").write_text("a.jpg")
+    Path("lists/t.csv").write_text("image\na.jpg")
+    assert read_manifest("lists/t.csv").entries[0].path == "a.jpg"
+
+
+def test_a_glossary_gives_roles_and_maps_labels(written):
+    path = written("Foto;Nr.;Patient;label;Befund\na;1;P;x;Melanom\nb;1;Q;y;Mal\n")
+    roles = {"image": "foto", "lesion": "Nr.", "label": "Befund"}
+    manifest = read_manifest(path, Glossary(roles, {"melanom": "MEL"}))
+    assert [entry.cells[manifest.key("BEFUND")] for entry in manifest.entries] == ["MEL", "Mal"]
+    assert len({entry.lesion_key for entry in manifest.entries}) == 2
+    assert "image=Foto, label=Befund, lesion=Nr., patient=Patient" in "".join(manifest.describe())
+    for role in ("image", "split"):
+        with pytest.raises(TableError, match="no column 'Bild': choose from Foto, Nr., Patient"):
+            read_manifest(path, Glossary(roles | {role: "Bild"}))
+
+
+@pytest.mark.parametrize(
+    ("arguments", "printed"),
+    [
+        ([], repr(Glossary())),
+        (
+            ["--map", "a=b=MEL", "--column", "Label=x=y"],
+            repr(Glossary({"label": "x=y"}, {"a=b": "MEL"})),
+        ),
+        (["--column", "photo=x"], "'photo' is no role"),
+        (["--map", "MEL"], "is not OLD=NEW"),
+        (["--map", "a=b", "--map", "a=c"], "given twice"),
+    ],
+)
+def test_the_options_make_one_glossary(arguments, printed):
+    command = click.command("run")(data_options(lambda glossary: click.echo(repr(glossary))))
+    assert printed in CliRunner().invoke(command, arguments).output
+
+
+PIECES = [*',;\t|"\r\n \0\ufeff/\\.', "image", "label", "file", "lesion", "a.jpg", "..", "é"]
+
+
+@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@given(text=st.lists(st.sampled_from(PIECES), max_size=30).map("".join))
+def test_any_text_is_read_or_refused_with_a_cause(tmp_path_factory, text):
+    path = tmp_path_factory.getbasetemp() / "any-text/t.csv"
+    path.parent.mkdir(exist_ok=True)
+    path.write_bytes(text.encode())
+    with suppress(TableError):
+        assert all(bool(e.path) != bool(e.error) for e in read_manifest(path).entries)

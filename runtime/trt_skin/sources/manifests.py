@@ -2,6 +2,7 @@
 
 import filecmp
 import os
+import posixpath
 import re
 from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping
@@ -16,6 +17,7 @@ from trt_skin.sources.tables import (
     TableError,
     column_key,
     folded,
+    is_picture,
     read_list,
     read_table,
     some,
@@ -38,6 +40,7 @@ COLUMNS = {
     "type": ("image_type",),
 }
 _MASK_FOLDER = re.compile(r"(?:.*[\s_-])?(?:masks?|segmentations?|ground_?truth|gt|labels)", re.I)
+_DEEPEST = 8  # parts in a path that is looked for by name
 _NOT_PICTURES = (".json", ".xml", ".txt", ".csv", ".xmp")  # notes that share an image's name
 
 
@@ -117,31 +120,49 @@ class FileFinder:
     Names match in any letter case, with or without their extension, and from any folder on.
     """
 
-    def __init__(self, files: Iterable[str]) -> None:
+    def __init__(self, files: Iterable[str], working_folder: bool = True) -> None:
         self._files = files  # not listed until a path fails
+        self._working_folder = working_folder
+        self._by_tail: dict[int, dict[str, list[tuple[str, str]]]] = {}
 
     def find(self, written: str, folder: str, anywhere: bool = True) -> str | None:
         """Without `anywhere`, only the letter case and the extension may differ from the path."""
-        if path := at_path(written, folder):
+        if path := self.at_path(written, folder):
             return path
-        tail = "/" + _comparable(os.path.normpath(unquote(written)))
-        whole = _comparable(os.path.abspath(folder)).rstrip("/") + tail
-        named = self._by_name.get(tail.rpartition("/")[2], ())
-        found = [path for path, form in named if form == whole]
-        found = found or [path for path, form in named if anywhere and form.endswith(tail)]
+        tail = posixpath.normpath(_comparable(unquote(written)))
+        named = self._ending_in(tail) or self._ending_in(posixpath.splitext(tail)[0]) * is_picture(
+            tail
+        )
+        here = posixpath.join(_comparable(os.path.abspath(folder)), "")
+        found = [path for path, above in named if above == here]
+        found = found or [path for path, _ in named if anywhere]
         for other in found[1:]:
             if not filecmp.cmp(found[0], other, shallow=False):
                 raise TableError(f"'{written}' could be {found[0]} or {other}: give its full path")
         return found[0] if found else None
 
+    def at_path(self, written: str, folder: str) -> str | None:
+        return at_path(written, folder, self._working_folder)
+
+    def _ending_in(self, tail: str) -> list[tuple[str, str]]:
+        """Each such file, with the part of its path before `tail`."""
+        if (depth := tail.count("/") + 1) > _DEEPEST:
+            return []
+        if depth not in self._by_tail:
+            index = self._by_tail[depth] = defaultdict(list)
+            for path, form in self._forms:
+                above, *parts = form.rsplit("/", depth)
+                index["/".join(parts)].append((path, f"{above}/"))
+        return self._by_tail[depth].get(tail, [])
+
     @cached_property
-    def _by_name(self) -> dict[str, list[tuple[str, str]]]:
-        index = defaultdict(list)
-        for path in self._files:
-            full = _comparable(os.path.abspath(path))
-            for form in () if full.endswith(_NOT_PICTURES) else {full, os.path.splitext(full)[0]}:
-                index[form.rpartition("/")[2]].append((path, form))
-        return index
+    def _forms(self) -> list[tuple[str, str]]:
+        return [
+            (path, form)
+            for path in self._files
+            if not (full := _comparable(os.path.abspath(path))).endswith(_NOT_PICTURES)
+            for form in {full, posixpath.splitext(full)[0]}
+        ]
 
 
 def read_manifest(path: Source, glossary: Glossary = NO_GLOSSARY) -> Manifest:
@@ -165,7 +186,7 @@ def manifest_of(path: str, table: Table, glossary: Glossary, finder: FileFinder)
     roles = {role: names[0] for role, names in present.items() if names}
     roles["image"] = _image_column(table, present["image"], folder, finder)
     # Where other rows give true paths, a file of the same name elsewhere is another picture.
-    anywhere = not any(at_path(row.cells[roles["image"]], folder) for row in table.rows)
+    anywhere = not any(finder.at_path(row.cells[roles["image"]], folder) for row in table.rows)
 
     def entry(row: Row) -> Entry:
         cells, found, cause = row.cells, None, "names no file that exists: check the path"
@@ -182,10 +203,11 @@ def manifest_of(path: str, table: Table, glossary: Glossary, finder: FileFinder)
     return Manifest(path, table.columns, roles, list(map(entry, table.rows)))
 
 
-def at_path(written: str, folder: str) -> str | None:
+def at_path(written: str, folder: str, working_folder: bool = True) -> str | None:
     """The file at a path from a table's `folder` or, failing that, from the working folder."""
     spellings = dict.fromkeys([written, written.replace("\\", "/")]) if written else ()
-    places = (os.path.join(base, path) for base in (folder, "") for path in spellings)
+    bases = (folder, "") if working_folder else (folder,)
+    places = (os.path.join(base, path) for base in bases for path in spellings)
     return next(filter(os.path.isfile, places), None)
 
 

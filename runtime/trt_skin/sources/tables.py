@@ -82,6 +82,10 @@ def is_workbook(path: Source) -> bool:
     return Path(path).suffix.lower() in WORKBOOKS
 
 
+def is_picture(name: str) -> bool:
+    return _PICTURE.fullmatch(name) is not None
+
+
 def unquote(line: str) -> str:
     """A path without the spaces, and the quotes of Windows' "Copy as path", around it."""
     line = line.strip()
@@ -137,7 +141,7 @@ def _header(records: list[Record], keys: set[str]) -> Record | None:
     """The first row that names a column, unless it is a title above a fuller header."""
     header = None
     for line, cells in records:
-        if any(_PICTURE.fullmatch(cell) for cell in cells):
+        if any(map(is_picture, cells)):
             break  # the data has begun, whatever its other cells say
         if _named(cells, keys) and (header is None or _is_title(header[1], cells, keys)):
             header = line, cells

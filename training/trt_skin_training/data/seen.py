@@ -43,9 +43,15 @@ type Prints = NDArray[np.uint8]  # [N, 16]
 
 
 def write(
-    folder: Path, samples: Sequence[Sample], bases: Sequence[Bundle] = (), public: bool = False
+    folder: Path,
+    samples: Sequence[Sample],
+    bases: Sequence[Bundle | Path] = (),
+    public: bool = False,
 ) -> None:
-    """Give a bundle's `folder` the fingerprints of `samples`, and those that its `bases` have."""
+    """Give a bundle's `folder` the fingerprints of `samples`, and those that its `bases` have.
+
+    A base is a bundle, or the folder of a training run.
+    """
     files = {name: [_stored(base, name) for base in bases] for name in (PUBLIC, PRIVATE)}
     files[PUBLIC if public else PRIVATE] += _each(lambda s: _prints([_grey(s)]), samples)
     for name, parts in files.items():
@@ -96,8 +102,11 @@ def _listed_in(records: list[dict[str, Any]], dataset: Dataset) -> set[Path]:
     return {sample.image for sample in trained.samples if sample.split != "test"}
 
 
-def _stored(bundle: Bundle, name: str) -> Prints:
-    path = bundle.verified(name) if name in bundle.metadata.hashes else bundle.folder / name
+def _stored(base: Bundle | Path, name: str) -> Prints:
+    if isinstance(base, Path):
+        path = base / name
+    else:
+        path = base.verified(name) if name in base.metadata.hashes else base.folder / name
     content = path.read_bytes() if path.exists() else _HEADER
     if not content.startswith(_HEADER) or (len(content) - len(_HEADER)) % (_BITS // 8):
         raise BundleError(f"{path} is damaged: copy the bundle again, or delete that file")
