@@ -182,7 +182,7 @@ def test_a_glossary_gives_roles_and_maps_labels(written):
     assert len({entry.lesion_key for entry in manifest.entries}) == 2
     assert "image=Foto, label=Befund, lesion=Nr., patient=Patient" in "".join(manifest.describe())
     for role in ("image", "split"):
-        with pytest.raises(TableError, match="no column 'Bild': choose from Foto, Nr., Patient"):
+        with pytest.raises(TableError, match=r"no column 'Bild': choose from Foto, Nr., Patient"):
             read_manifest(path, Glossary(roles | {role: "Bild"}))
 
 

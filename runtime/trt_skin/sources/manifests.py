@@ -9,6 +9,7 @@ from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
+from trt_skin.sources.folders import files_below
 from trt_skin.sources.tables import (
     NoHeaderError,
     Row,
@@ -126,13 +127,13 @@ class FileFinder:
         self._by_tail: dict[int, dict[str, list[tuple[str, str]]]] = {}
 
     def find(self, written: str, folder: str, anywhere: bool = True) -> str | None:
-        """Without `anywhere`, only the letter case and the extension may differ from the path."""
+        """Without `anywhere`, only the letter case may differ, or the extension be left off."""
         if path := self.at_path(written, folder):
             return path
         tail = posixpath.normpath(_comparable(unquote(written)))
-        named = self._ending_in(tail) or self._ending_in(posixpath.splitext(tail)[0]) * is_picture(
-            tail
-        )
+        named = self._ending_in(tail)
+        if not named and anywhere and is_picture(tail):  # all were converted to another format
+            named = self._ending_in(posixpath.splitext(tail)[0])
         here = posixpath.join(_comparable(os.path.abspath(folder)), "")
         found = [path for path, above in named if above == here]
         found = found or [path for path, _ in named if anywhere]
@@ -226,23 +227,6 @@ def describe_columns(columns: Mapping[str, str], roles: Mapping[str, list[str]])
 
 def is_mask_folder(name: str) -> bool:
     return _MASK_FOLDER.fullmatch(name) is not None
-
-
-def files_below(folder: str) -> Iterator[str]:
-    from trt_skin.outputs.layout import FILES, FOLDERS, is_journal
-    from trt_skin.sources.kinds import is_passed_over
-
-    visited = set()
-    for parent, folders, names in os.walk(folder or ".", followlinks=True):
-        if (real := os.path.realpath(parent)) in visited:
-            folders.clear()
-            continue
-        visited.add(real)
-        ours = (*FILES, *FOLDERS) if any(map(is_journal, names)) else ()
-        folders[:] = sorted(n for n in folders if not is_passed_over(n) and n not in ours)
-        for name in sorted(names):
-            if not is_passed_over(name) and name not in ours:
-                yield os.path.join(parent if folder else parent[2:], name)
 
 
 def _image_table(path: str, glossary: Glossary) -> Table:

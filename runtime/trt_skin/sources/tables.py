@@ -250,9 +250,3 @@ def _sheet_records(path: Source, sheet: Any) -> list[Record]:
 def _text_of(value: object) -> str:
     """As the sheet shows it: 17, not 17.0."""
     return (f"{value:.15g}" if isinstance(value, float) else str(value)).strip()
-
-
-def read_paths(path: Source) -> list[tuple[int, str]]:
-    from trt_skin.sources.manifests import read_manifest
-
-    return [(entry.line, entry.written) for entry in read_manifest(path).entries]

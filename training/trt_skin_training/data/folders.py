@@ -8,10 +8,10 @@ from pathlib import Path
 
 from trt_skin.errors import TrtSkinError
 from trt_skin.files import sha256
+from trt_skin.sources.folders import files_below
 from trt_skin.sources.kinds import kind_of_file
 from trt_skin.sources.manifests import (
     Glossary,
-    files_below,
     is_mask_folder,
 )
 from trt_skin.sources.tables import (
