@@ -24,7 +24,7 @@ lint: dev
 
 # make gpu-check [IMAGES=FOLDER] [OUT=FOLDER] [MODEL=BUNDLE] [ONLY="PART ..."] [LIMIT=SECONDS] [REHEARSE=1]
 gpu-check:
-	PYTHONPATH="benchmarks$${PYTHONPATH:+:$$PYTHONPATH}" $(PYTHON) -m trt_skin_benchmarks.gpu.check "$(or $(OUT),out/gpu-check)" \
+	$(PYTHON) benchmarks/gpu_check.py $(if $(OUT),"$(OUT)") \
 		$(if $(IMAGES),--images "$(IMAGES)") $(if $(MODEL),--model "$(MODEL)") \
 		$(if $(ONLY),--only $(ONLY)) $(if $(LIMIT),--seconds $(LIMIT)) $(if $(REHEARSE),--rehearse)
 

@@ -18,7 +18,12 @@ from trt_skin.files import write_atomically
 @output_option("Write report.json and report.html here.")
 @click.option("--overwrite", is_flag=True, help="Replace a report that is in DIR.")
 @click.option("--rivals", is_flag=True, help="Time what you could use instead, on the CPU.")
-@click.option("--growth", is_flag=True, help="Measure memory at 2,000 and at 20,000 images.")
+@click.option("--outputs", is_flag=True, help="Measure the CPU time that each kind of output adds.")
+@click.option(
+    "--growth",
+    is_flag=True,
+    help="Run 2,000 and 20,000 images, for the growth of memory and the main process's time.",
+)
 @click.option(
     "--compare",
     metavar="REPORT",
@@ -36,6 +41,7 @@ def bench(
     output: Path | None,
     overwrite: bool,
     rivals: bool,
+    outputs: bool,
     growth: bool,
     compare: tuple[Path, ...],
     seconds: float,
@@ -44,18 +50,21 @@ def bench(
 ) -> None:
     """Measure latency, throughput, start-up and memory, on your images or generated ones.
 
+    It also finds the host's ceiling: how many images a second the stream could feed to a device
+    that costs nothing. That is no figure for any GPU.
+
     \b
     Examples:
       trt-skin bench photos/ -o report --rivals
       trt-skin bench --compare before --compare after
     """
-    from trt_skin_benchmarks import page, suite, tables, workloads
+    from trt_skin_benchmarks import report, suite, trials
 
-    earlier = [tables.read_report(path) for path in compare]
+    earlier = [report.read_report(path) for path in compare]
     if len(earlier) > 1:
         if len(earlier) > 2 or sources or output:
             raise click.UsageError("Comparing two reports takes no third, no SOURCE and no -o.")
-        return click.echo(tables.comparison(*earlier))
+        return click.echo(report.comparison(*earlier))
     if output and (output / "report.json").exists() and not overwrite:
         raise TrtSkinError(f"{output} holds a report: pass --overwrite, or choose a new folder")
     if output:
@@ -68,10 +77,10 @@ def bench(
         if rivals and model.bundle.metadata.host_steps:
             raise TrtSkinError("the rivals have no host-side steps: leave --rivals out")
         click.echo(f"Using {model.backend}", err=True)
-        files = workloads.workloads(sources, Path(scratch))
-        report = suite.Suite(model, flags, seconds, rounds).run(files, rivals, growth)
-    shown = [*tables.tables(report), *(tables.comparison(old, report) for old in earlier)]
+        files = trials.workloads(sources, Path(scratch))
+        found = suite.Suite(model, flags, seconds, rounds).run(files, rivals, outputs, growth)
+    shown = [*report.tables(found), *(report.comparison(old, found) for old in earlier)]
     if output:
-        write_atomically(output / "report.json", json.dumps(report, indent=1).encode())
-        write_atomically(output / "report.html", page.page(report, shown))
+        write_atomically(output / "report.json", json.dumps(found, indent=1).encode())
+        write_atomically(output / "report.html", report.page(found, shown))
     click.echo("\n\n".join(str(table) for table in shown if table.brief))

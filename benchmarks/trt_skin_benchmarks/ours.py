@@ -2,11 +2,18 @@
 
 import logging
 import statistics
+import subprocess
+import sys
+import tempfile
+import time
 from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from itertools import cycle, islice
+from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
+
+import numpy as np
+import psutil
 
 from trt_skin import Model, Result
 from trt_skin.cli import run
@@ -18,16 +25,23 @@ from trt_skin.masks.png import encode_mask
 from trt_skin.masks.runs import Runs
 from trt_skin.outputs.options import OutputOptions
 from trt_skin.sources import Listing
-from trt_skin_benchmarks.timing import milliseconds_each, percentiles, seconds
+from trt_skin_benchmarks.trials import milliseconds_each, seconds
 
 BATCHES = (1, 2, 4, 8, 16, 32)
+COMMAND = (sys.executable, "-m", "trt_skin")
 
 
-def infer(model: Model, folder: Path, output: Path, settings: OutputOptions | None = None) -> None:
+def infer(
+    model: Model,
+    folder: Path,
+    output: Path,
+    settings: OutputOptions | None = None,
+    workers: int | None = None,
+) -> None:
     """What `trt-skin infer FOLDER -o OUTPUT` does once its model is loaded."""
     with as_a_command():
         logging.getLogger("trt_skin").setLevel(logging.WARNING)
-        call = run.Call(Listing(folder), settings or OutputOptions(), workers=0)
+        call = run.Call(Listing(folder), settings or OutputOptions(), workers=workers)
         if failed := run.fill_folder(call, output, run.with_model(model)):
             raise TrtSkinError(f"{failed} files could not be read: time others")
 
@@ -47,7 +61,11 @@ def latency(model: Model, files: Sequence[Path], span: float) -> dict[str, dict[
         "predict(bytes)": (model.predict, [file.read_bytes() for file in files]),
         "predict(array)": (model.predict, [read_picture(file).pixels for file in files[:4]]),
     }
-    return {name: percentiles(milliseconds_each(*way, span)) for name, way in ways.items()}
+    return {name: _percentiles(milliseconds_each(*way, span)) for name, way in ways.items()}
+
+
+def _percentiles(times: Sequence[float]) -> dict[str, float]:
+    return {f"p{q}": float(np.percentile(times, q)) for q in (50, 90, 99)} | {"calls": len(times)}
 
 
 def stages(model: Model, files: Sequence[Path], span: float) -> dict[str, float]:
@@ -71,23 +89,74 @@ def stages(model: Model, files: Sequence[Path], span: float) -> dict[str, float]
 
 
 def by_batch(model: Model, file: Path, span: float) -> dict[int, float]:
-    """The model's own images a second at each batch size, with every lane busy."""
-    backend = model.backend
+    """The model's own images a second at each batch size, with the whole device busy."""
+    backend, rates = model.backend, {}
     frame = read_frame(file, model.bundle.metadata.frame_size).frame
-    rates = {}
-    with ThreadPoolExecutor(backend.concurrency) as pool:
-
-        def run_all(batch: int, calls: int) -> None:
-            list(pool.map(backend.run, islice(cycle([[frame] * batch]), calls)))
-
-        for batch in sorted({*BATCHES, backend.batch_size}):
-            run_all(batch, backend.concurrency)
-            calls = backend.concurrency * max(
-                1, round(span / 2 / seconds(run_all, batch, backend.concurrency))
-            )
-            rates[batch] = batch * calls / seconds(run_all, batch, calls)
-            if batch >= backend.batch_size and batch * backend.concurrency / rates[batch] > max(
-                span, 1
-            ):
-                break  # a slow model would spend minutes on batches that it never runs
+    for batch in sorted({*BATCHES, backend.batch_size}):
+        rates[batch] = frames_per_second(
+            backend.run, [frame] * batch, backend.concurrency, span / 2
+        )
+        turn = batch * backend.concurrency / rates[batch]
+        if batch >= backend.batch_size and turn > max(span, 1):
+            break  # a slow model would spend minutes on batches that it never runs
     return rates
+
+
+def frames_per_second(
+    run: Callable[[Any], object], batch: Sequence[Any], threads: int, span: float
+) -> float:
+    """With `threads` calls in flight for about `span` seconds, once warm."""
+    with ThreadPoolExecutor(threads) as pool:
+
+        def timed(turns: int) -> float:
+            return seconds(lambda: list(pool.map(run, [batch] * threads * turns)))
+
+        timed(1)
+        turns = max(1, round(span / timed(1)))
+        return len(batch) * threads * turns / timed(turns)
+
+
+def start_up(file: Path, flags: Sequence[str], scratch: Path, rounds: int) -> dict[str, float]:
+    """Median seconds from start to exit. The first run, which may fill caches, is left out."""
+    calls = {
+        "--help": lambda: run_command([*COMMAND, "--help"]),
+        "infer": lambda: run_command(infer_command(file, flags, scratch)),
+    }
+    return {
+        name: statistics.median([seconds(call) for _ in range(rounds + 1)][1:])
+        for name, call in calls.items()
+    }
+
+
+def infer_command(source: Path, flags: Sequence[str], scratch: Path) -> list[str]:
+    return [*COMMAND, "infer", str(source), "-o", tempfile.mkdtemp(dir=scratch), *flags]
+
+
+class Finished(NamedTuple):
+    printed: str
+    peak_megabytes: float  # 0 unless it was watched
+
+
+def run_command(command: Sequence[str], watch_memory: bool = False) -> Finished:
+    with tempfile.TemporaryFile() as printed, tempfile.TemporaryFile() as errors:
+        with psutil.Popen(command, stdin=subprocess.DEVNULL, stdout=printed, stderr=errors) as job:
+            peak = 0
+            while watch_memory and job.poll() is None:
+                peak = max(peak, _memory(job))
+                time.sleep(0.05)
+            failed = job.wait()
+        for file in (printed, errors):
+            file.seek(0)
+        if failed:
+            cause = errors.read().decode(errors="replace").strip()
+            raise TrtSkinError(f"trt-skin failed while it was being timed: {cause}")
+        return Finished(printed.read().decode(errors="replace"), peak / 1e6)
+
+
+def _memory(process: psutil.Process) -> int:
+    """Its resident bytes, and those that each descendant shares with no other process."""
+    total = 0
+    with suppress(psutil.Error):  # one of them has just ended
+        total = process.memory_info().rss
+        total += sum(child.memory_full_info().uss for child in process.children(recursive=True))
+    return total

@@ -1,9 +1,7 @@
 """One run of `bench`: every measurement, gathered into a report."""
 
-import math
 import statistics
-import tempfile
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass
 from datetime import UTC, datetime
 from functools import partial
@@ -16,14 +14,19 @@ import cv2
 from trt_skin import Model
 from trt_skin.errors import TrtSkinError, needs_extra
 from trt_skin.outputs.options import OutputOptions
-from trt_skin_benchmarks import machine, ours, process, targets
+from trt_skin_benchmarks import host, ours
+from trt_skin_benchmarks.report import (
+    FORMAT_VERSION,
+    FREE,
+    LOADED,
+    OURS,
+    SAME,
+    Report,
+    describe_machine,
+    judge,
+)
 from trt_skin_benchmarks.rivals.script import Rival
-from trt_skin_benchmarks.timing import Trial, interleave, ratio, seconds
-from trt_skin_benchmarks.workloads import Workload
-
-FORMAT_VERSION = 1
-OURS = "trt-skin infer"
-Job = Callable[[Path, Path], None]  # from a folder of images to an output folder
+from trt_skin_benchmarks.trials import SMALL_SIZE, Contender, Workload, generated, interleave, ratio
 
 
 @dataclass(frozen=True)
@@ -33,45 +36,54 @@ class Suite:
     span: float  # seconds for each trial
     rounds: int
 
-    def run(self, workloads: list[Workload], with_rivals: bool, growth: bool) -> dict[str, Any]:
-        first = workloads[0]
-        report: dict[str, Any] = {
+    def run(self, workloads: list[Workload], rivals: bool, outputs: bool, growth: bool) -> Report:
+        file, scratch = workloads[0].files[0], workloads[0].scratch
+        report: Report = {
             "format_version": FORMAT_VERSION,
             "date": datetime.now(UTC).isoformat(timespec="seconds"),
-            "machine": machine.describe(),
+            "machine": describe_machine(),
             "bundle": self.model.bundle.digest,
             "backend": str(self.model.backend),
             "rounds": self.rounds,
         }
-        rivals: list[Rival] = []
-        if with_rivals:
-            if not all(cv2.haveImageReader(str(f)) for each in workloads for f in each.files):
-                raise TrtSkinError("the rivals' OpenCV cannot read these files: give JPEGs or PNGs")
-            _say("Preparing the rivals; their first export takes a few minutes")
-            with needs_extra("bench"):
-                from trt_skin_benchmarks.rivals import checks, lineup
-            rivals = lineup.lineup(self.model.bundle)
-            report["rivals"] = {rival.name: rival.settings() for rival in rivals}
-            report["budget"] = checks.budget(self.model, first.files[0], self.span, self.rounds)
-            report["arithmetic"] = checks.arithmetic(self.model, self.span)
-        report["workloads"] = {each.name: self._workload(each, rivals) for each in workloads}
+        lineup = self._prepare_rivals(workloads, report) if rivals else []
+        report["workloads"] = {each.name: self._workload(each, lineup) for each in workloads}
+        for each in workloads if outputs else ():
+            _say(f"Timing each output on {each.name} images")
+            costs = host.output_costs(self.model, each, self.span / 2, self.rounds)
+            report["workloads"][each.name]["output_ms"] = costs
         _say("Timing batches and start-up, and measuring memory")
-        report["model_by_batch"] = ours.by_batch(self.model, first.files[0], self.span)
-        report["start_up_seconds"] = process.start_up(first.files[0], self.flags, self.rounds)
-        report["memory"] = self._memory(workloads, growth)
+        report["model_by_batch"] = ours.by_batch(self.model, file, self.span)
+        report["start_up_seconds"] = ours.start_up(file, self.flags, scratch, self.rounds)
+        report["memory"] = {"peak_megabytes": max(map(self._peak_megabytes, workloads))}
+        self._add_long_runs(workloads[0], report, growth)
         studied = self.model.bundle.metadata.host_steps  # the targets are not set for such a model
-        return report | {"targets": [] if studied else targets.judge(report)}
+        return report | {"targets": [] if studied else judge(report)}
 
-    def _workload(self, workload: Workload, rivals: list[Rival]) -> dict[str, Any]:
+    def _prepare_rivals(self, workloads: list[Workload], report: Report) -> list[Rival]:
+        if not all(cv2.haveImageReader(str(f)) for each in workloads for f in each.files):
+            raise TrtSkinError("the rivals' OpenCV cannot read these files: give JPEGs or PNGs")
+        _say("Preparing the rivals; their first export takes a few minutes")
+        with needs_extra("bench"):
+            from trt_skin_benchmarks.rivals import lineup, yolo
+        if not yolo.is_installed():
+            _say("Leaving YOLO out, as Ultralytics (AGPL) is not installed")
+        rivals = lineup.lineup(self.model.bundle)
+        report["rivals"] = {rival.name: rival.settings for rival in rivals}
+        report["budget"] = lineup.budget(self.model, workloads[0].files[0], self.span, self.rounds)
+        report["arithmetic"] = lineup.arithmetic(self.model, self.span)
+        return rivals
+
+    def _workload(self, workload: Workload, rivals: list[Rival]) -> Report:
         _say(f"Timing {len(workload.files)} {workload.name} images")
         model, files = self.model, workload.files
-        jobs: dict[str, Job] = {
+        contenders: dict[str, Contender] = {
             OURS: partial(ours.infer, model),
             f"{OURS} --no-masks": partial(ours.infer, model, settings=OutputOptions(masks=False)),
             "trt-skin stream()": partial(ours.stream, model),
         }
-        jobs |= {rival.name: rival.run for rival in rivals}
-        trials = {name: self._trial(job, workload) for name, job in jobs.items()}
+        contenders |= {rival.name: rival.run for rival in rivals}
+        trials = {name: workload.trial(each, self.span) for name, each in contenders.items()}
         rates = interleave(trials, self.rounds)
         found = {
             **workload.describe(),
@@ -85,38 +97,34 @@ class Suite:
     def _against(
         self, rivals: list[Rival], rates: dict[str, list[float]], files: Sequence[Path]
     ) -> dict[str, Any]:
-        from trt_skin_benchmarks.rivals import checks
+        from trt_skin_benchmarks.rivals import lineup
 
         slowest_first = sorted(rivals, key=lambda rival: statistics.median(rates[rival.name]))
         fastest = {rival.family: rival for rival in slowest_first}
-        loops = [r for r in rivals if r.family == targets.SAME and r.workers == 1]
+        same = [rival for rival in rivals if rival.family == SAME]
         return {
             "speed_up": {name: ratio(rates[OURS], rates[r.name]) for name, r in fastest.items()},
-            "agreement": checks.agreement(self.model, fastest[targets.SAME], files),
-            "rival_latency": checks.latency_ratio(self.model, loops, files, self.span, self.rounds),
+            "agreement": lineup.agreement(self.model, same[0].run, files),
+            "rival_latency": lineup.latency_ratio(self.model, same, files, self.span, self.rounds),
         }
 
-    def _trial(self, job: Job, workload: Workload) -> Trial:
-        """Warm the job up, and give it as many whole passes over the files as fill the span."""
+    def _peak_megabytes(self, workload: Workload) -> float:
+        folder = workload.folder(max(32, len(workload.files)))
+        command = ours.infer_command(folder, self.flags, workload.scratch)
+        return ours.run_command(command, watch_memory=True).peak_megabytes
 
-        def timed(passes: int) -> float:
-            with tempfile.TemporaryDirectory(dir=workload.scratch) as output:
-                return seconds(job, workload.folder(passes), Path(output))
-
-        passes = math.ceil(self.span / min(timed(1), timed(1)))
-        return lambda: passes * len(workload.files) / timed(passes)
-
-    def _memory(self, workloads: list[Workload], growth: bool) -> dict[str, float]:
-        def peak(workload: Workload, images: int) -> float:
-            folder = workload.folder(math.ceil(images / len(workload.files)))
-            return process.peak_megabytes(folder, self.flags) or 0.0
-
-        peaks = [peak(workload, 32) for workload in workloads]
-        found = {}
-        if growth and peaks[0]:
-            peaks += [peak(workloads[0], images) for images in (2_000, 20_000)]
-            found["growth_percent"] = 100 * (peaks[-1] / peaks[-2] - 1)
-        return found | ({"peak_megabytes": max(peaks)} if peaks[0] else {})
+    def _add_long_runs(self, workload: Workload, report: Report, growth: bool) -> None:
+        if workload.name != "small":  # these would take too long, and cost the main process no more
+            files = tuple(generated([SMALL_SIZE] * 12, workload.scratch))
+            workload = Workload("small", files, workload.scratch)
+        report["host"] = {}
+        for name in (FREE, LOADED) if growth else (FREE,):
+            _say(f"Streaming {' and '.join(f'{n:,}' for n in host.COUNTS)} small images to {name}")
+            report["host"][name] = host.slopes(workload, self.flags, free=name == FREE)
+        if growth:
+            memory, (few, many) = report["memory"], report["host"][LOADED]["peak_megabytes"]
+            memory["peak_megabytes"] = max(memory["peak_megabytes"], few, many)
+            memory["growth_percent"] = 100 * (many / few - 1)
 
 
 def _say(text: str) -> None:

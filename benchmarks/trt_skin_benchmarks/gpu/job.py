@@ -11,7 +11,6 @@ from pathlib import Path
 from typing import Any
 
 import click
-import cv2
 
 import trt_skin
 from trt_skin.backends.base import Frame
@@ -22,7 +21,7 @@ from trt_skin.decode import read_frame
 from trt_skin.errors import TrtSkinError
 from trt_skin.files import write_atomically
 from trt_skin.model import Model
-from trt_skin.synthetic import draw
+from trt_skin_benchmarks.trials import SMALL_SIZE, generated
 
 MOST_IMAGES = 200
 
@@ -54,10 +53,7 @@ class Job:
             if not found:
                 raise TrtSkinError(f"{self.folder} holds no JPEG files: give a folder that does")
             return found[: self.amount(MOST_IMAGES, 8)]
-        paths = [self.scratch / f"synthetic_{seed}.jpg" for seed in range(self.amount(64, 4))]
-        for seed, path in enumerate(paths):
-            cv2.imwrite(str(path), draw(seed, 600, 450)[0][..., ::-1])
-        return paths
+        return list(generated([SMALL_SIZE] * self.amount(64, 4), self.scratch))
 
     def frames(self, count: int) -> list[Frame]:
         size = self.bundle.metadata.frame_size
@@ -85,6 +81,12 @@ class Job:
             self.skip("decoding on the GPU: it needs a GPU and the 'nvjpeg' extra")
             return [False]
         return [False, True]
+
+    def has_torch(self, what: str) -> bool:
+        """Whether `what`, which needs the 'train' extra, can run. If not, it is skipped."""
+        if missing := [name for name in ("torch", "timm") if not presence.installed(name)]:
+            self.skip(f"{what}: it needs {', '.join(missing)}")
+        return not missing
 
     def load(self, backend: str, **options: Any) -> Model:
         return trt_skin.load(self.bundle.folder, backend=backend, device=self.device, **options)
@@ -116,7 +118,7 @@ class Job:
 def part(measure: Callable[[Job], None]) -> click.Command:
     """Make `measure` a command that writes its rows to a JSON file as they come."""
 
-    @click.command(help=measure.__doc__, epilog="Example: make gpu-check IMAGES=photos")
+    @click.command(measure.__name__, help=measure.__doc__)
     @click.argument("out", type=click.Path(dir_okay=False, path_type=Path))
     @click.option("--model", help="A bundle's folder.  [default: the shipped one]")
     @click.option("--images", type=click.Path(path_type=Path), help="A folder of JPEG files.")

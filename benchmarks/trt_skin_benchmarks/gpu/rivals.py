@@ -2,11 +2,9 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager
-from pathlib import Path
 from typing import Any
 from unittest import mock
 
-import cv2
 import numpy as np
 
 from trt_skin.backends.base import Frame, Outputs
@@ -52,25 +50,10 @@ def plain_engine(job: Job) -> Iterator[Run]:
     from trt_skin.backends.cuda.device import Gpu
     from trt_skin_export.engine.build import Target, build_engine, cached_engine
 
-    engine, path = cached_engine(job.bundle, "fp16", Gpu.at(0)), job.scratch / "plain.engine"
+    (graph,), path = job.bundle.graphs(), job.scratch / "plain.engine"
+    engine = cached_engine(graph, "fp16", Gpu.at(0))
     if engine.info.plugin:
-        engine = build_engine(job.bundle, "fp16", Target.of(Gpu.at(0)), path, farm="layers")
+        engine = build_engine(graph, "fp16", Target.of(Gpu.at(0)), path, farm="layers")
         engine.write()
     with closing(open_backend(job.bundle, engine=engine.path)) as backend:
         yield backend.run_alone
-
-
-def opencv_loop(job: Job, run: Run, paths: Sequence[Path], out: Path, masks: bool) -> None:
-    """Read, resize, run and write, one file after another."""
-    size, classes = job.bundle.metadata.frame_size, job.bundle.metadata.classes
-    out.mkdir()
-    with (out / "results.csv").open("w") as table:
-        for path in paths:
-            image: Any = cv2.imread(str(path))
-            frame: Any = cv2.resize(image, (size, size), interpolation=cv2.INTER_AREA)
-            outputs = run([frame[..., ::-1]])
-            scores = outputs.probabilities[0]
-            print(path, classes[scores.argmax()], *scores, sep=",", file=table)
-            if masks:
-                mask = cv2.resize(outputs.mask_logits[0], image.shape[1::-1]) > 0
-                cv2.imwrite(str(out / f"{path.stem}.png"), mask.astype(np.uint8) * 255)
