@@ -6,6 +6,7 @@ import sys
 import pytest
 
 from tests.tiny import trt_skin
+from trt_skin.backends import onnxruntime, select
 from trt_skin.backends.cuda import library
 from trt_skin.backends.select import auto_choices, open_backend
 from trt_skin.cli import doctor
@@ -81,6 +82,14 @@ def test_doctor_names_the_gpus_and_how_farm_will_run(tiny_bundle, fake, name, fa
     output = trt_skin("doctor", "--model", tiny_bundle.folder)
     assert output.count("Fake RTX, sm86, 8 GiB, driver for CUDA 13.0") == 2
     assert f"tensorrt on cuda:0, fp16, FARM as {farm}" in output
+
+
+def test_doctor_gives_the_precision_that_onnx_runtime_takes_on_cuda(tiny_bundle, fake, monkeypatch):
+    monkeypatch.setattr(select, "is_installed", lambda choice: choice.name == "onnxruntime")
+    monkeypatch.setattr(onnxruntime, "cuda_session", lambda graph, device: None)
+    opened = str(open_backend(tiny_bundle))
+    assert opened.startswith("onnxruntime on cuda:0, fp32")
+    assert opened in trt_skin("doctor", "--model", tiny_bundle.folder)
 
 
 def test_doctor_with_no_gpu_finds_no_problem(tiny_bundle, fake):

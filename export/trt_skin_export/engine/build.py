@@ -1,29 +1,37 @@
 """Building the engine for one of a bundle's graphs, into a folder or the cache."""
 
-import hashlib
-import json
 import logging
+import os
 import statistics
-from collections.abc import Sequence
+import subprocess
+import sys
+import tempfile
+import time
+from collections.abc import Callable, Sequence
 from contextlib import closing, suppress
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 
+import trt_skin_kernels
+from trt_skin.backends.cache import GRAPH_CODE, DerivedGraph, code_key, key, only_maker
 from trt_skin.backends.cuda.device import Device, Gpu
 from trt_skin.backends.cuda.engine import Engine
 from trt_skin.backends.cuda.engine_file import EngineFile, EngineInfo
-from trt_skin.backends.cuda.executor import BATCH_SIZES, Executor
+from trt_skin.backends.cuda.executor import BATCH_SIZES
 from trt_skin.backends.cuda.library import RTX_ARCHITECTURES, TensorRT, load_library
-from trt_skin.backends.cuda.verify import verify
-from trt_skin.bundle import BundleGraph
-from trt_skin.errors import BackendError
+from trt_skin.bundle import Bundle, BundleGraph
+from trt_skin.errors import BackendError, TrtSkinError
 from trt_skin.system import cache_folder
 
 log = logging.getLogger(__name__)
 
 # One engine of TensorRT for RTX serves all of these. Adding Turing would slow the others down.
 AMPERE_AND_LATER = tuple(each for each in RTX_ARCHITECTURES if each != "sm75")
+
+# Runs `try_fused`. Unlike `multiprocessing`, it does not import the user's script again.
+TRIAL_COMMAND = [sys.executable, "-P", "-m", __name__]
+_TRIAL_SECONDS = 600  # or ten times what the plain engine took, after which the plugin has hung
 
 
 @dataclass(frozen=True)
@@ -66,61 +74,86 @@ def cached_engine(
     if not rebuild:
         with suppress(BackendError):
             return EngineFile.read(path)
-    log.warning("building the %s engine with %s, once, into %s", precision, target.library, path)
-    engine = build_engine(graph, precision, target, path)
+    with only_maker(path):
+        if not rebuild:
+            with suppress(BackendError):  # another process may have built it meanwhile
+                return EngineFile.read(path)
+        log.warning(
+            "building the %s engine with %s, once, into %s", precision, target.library, path
+        )
+        return build_engine(graph, precision, target, path, write=_write_if_possible)
+
+
+def _write_if_possible(engine: EngineFile) -> None:
     try:
         engine.write()
     except OSError as error:
         log.warning("cannot keep the engine (%s): set TRT_SKIN_CACHE to a writable folder", error)
-    return engine
 
 
 def cache_path(graph: BundleGraph, precision: str, target: Target) -> Path:
-    key = json.dumps(vars(_describe(graph, precision, target)))
-    name = f"{precision}-{hashlib.sha256(key.encode()).hexdigest()[:24]}.engine"
-    return cache_folder() / "engines" / name
+    """Named by the graph that is compiled, the code that compiles it, and what it is for."""
+    code = [Path(__file__).with_name("compiler.py")]
+    if target.gpu is not None:
+        kernels = Path(trt_skin_kernels.__file__).parent
+        code += [kernels / "plugin.py", kernels / "geometry.py", *kernels.glob("ptx/*.ptx")]
+    elif "sm75" in target.architectures:
+        code.append(GRAPH_CODE / "editing.py")  # which rewrites the head for Turing
+    info = replace(_describe(graph, precision, target), trt_skin_version="")
+    name = key(DerivedGraph(graph, precision).digest, code_key(code), info)
+    return cache_folder() / "engines" / f"{precision}-{name}.engine"
 
 
 def build_engine(
-    graph: BundleGraph, precision: str, target: Target, path: Path, farm: str = "auto"
+    graph: BundleGraph,
+    precision: str,
+    target: Target,
+    path: Path,
+    farm: str = "auto",
+    write: Callable[[EngineFile], None] = EngineFile.write,
 ) -> EngineFile:
-    """Build, but do not write. `farm` is `fused`, `layers`, or `auto` for the faster of the two."""
+    """Build and write. `farm` is `fused`, `layers`, or `auto` for the faster of the two.
+
+    With `auto`, the plain engine is written first and the fused one is tried in another process,
+    so that nothing the plugin does can lose a good engine.
+    """
     if target.library.is_rtx and "sm75" in target.architectures and precision != "fp16":
         raise BackendError(
             f"{target.library} cannot build {precision} for sm75: use fp16, or the 'tensorrt' extra"
         )
-    # onnx takes longer to import than a cached engine takes to find.
-    from trt_skin.graph.precision import derive_graph
-
-    derived = derive_graph(graph, precision)
-
+    derived = DerivedGraph(graph, precision).content
+    # Not at the top, since onnx takes longer to import than a cached engine takes to find.
     from trt_skin_export.engine.compiler import compile_plan, count_attentions
 
-    def build(fused: bool) -> EngineFile:
-        plan = compile_plan(target.library, derived, BATCH_SIZES, target.architectures, fused)
-        return EngineFile(path, replace(_describe(graph, precision, target), plugin=fused), plan)
-
-    fusable = target.gpu is not None and count_attentions(derived) > 0
-    if farm == "fused" and not fusable:
+    fused, gpu = farm == "fused", target.gpu
+    fusable = gpu is not None and count_attentions(derived) > 0
+    if fused and not fusable:
         raise BackendError(
             "the fused kernel needs TensorRT 11, a GPU and a model with FARM: leave --farm out"
         )
-    if target.gpu is None:
-        return build(fused=False)
 
-    engines, times = {}, {}
-    for kind in [farm] if farm != "auto" else ["layers", "fused"] if fusable else ["layers"]:
+    def build(timings: Path | None) -> EngineFile:
+        library, architectures = target.library, target.architectures
+        plan = compile_plan(library, derived, BATCH_SIZES, architectures, fused, timings)
+        return EngineFile(path, replace(_describe(graph, precision, target), plugin=fused), plan)
+
+    start = time.monotonic()
+    if gpu is None:
+        engine = build(None)
+    else:
+        timings = cache_folder() / "timings" / key(gpu.name, target.library.version)
+        with closing(Device(gpu.ordinal)) as device, device.current():
+            engine = _timed(build(timings), graph, device)
+    write(engine)
+    if gpu is not None and fusable and farm == "auto":
+        limit = max(_TRIAL_SECONDS, 10 * (time.monotonic() - start))
         try:
-            with closing(Device(target.gpu.ordinal)) as device, device.current():
-                engine = build(fused=kind == "fused")
-                times[kind] = _time(engine, graph, device)
-                engines[kind] = engine
-        except BackendError as error:
-            if not engines:
-                raise
+            rival = _fused_elsewhere(graph, precision, gpu, limit)
+        except (BackendError, OSError) as error:
             log.warning("FARM stays as standard layers, since %s", error)
-    best = engines[min(times, key=lambda kind: statistics.geometric_mean(times[kind].values()))]
-    return replace(best, info=replace(best.info, milliseconds=times))
+        else:
+            write(engine := _faster(engine, replace(rival, path=path)))
+    return engine
 
 
 def _describe(graph: BundleGraph, precision: str, target: Target) -> EngineInfo:
@@ -137,9 +170,54 @@ def _describe(graph: BundleGraph, precision: str, target: Target) -> EngineInfo:
     )
 
 
-def _time(file: EngineFile, graph: BundleGraph, device: Device) -> dict[str, float]:
-    """Milliseconds for each batch size, of an engine that has first proved itself right."""
-    engine = Engine(file, graph, device)
-    executor = Executor(device, graph, engine.bind, file.info.batch_sizes)
-    verify(executor, graph, file.info.precision)
-    return {str(size): 1000 * executor.replay_seconds(size) for size in executor.batch_sizes}
+def _timed(file: EngineFile, graph: BundleGraph, device: Device) -> EngineFile:
+    """With its milliseconds for each batch size, once it has proved itself right."""
+    executor = Engine(file, graph, device).start()
+    times = {str(size): 1000 * executor.replay_seconds(size) for size in executor.batch_sizes}
+    kind = "fused" if file.info.plugin else "layers"
+    return replace(file, info=replace(file.info, milliseconds={kind: times}))
+
+
+def _faster(plain: EngineFile, fused: EngineFile) -> EngineFile:
+    times = plain.info.milliseconds | fused.info.milliseconds
+    means = {kind: statistics.geometric_mean(each.values()) for kind, each in times.items()}
+    best = fused if means["fused"] < means["layers"] else plain
+    return replace(best, info=replace(best.info, milliseconds=times))
+
+
+def _fused_elsewhere(graph: BundleGraph, precision: str, gpu: Gpu, limit: float) -> EngineFile:
+    log.warning("trying FARM as the fused kernel, in a second build")
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
+    with tempfile.TemporaryDirectory() as folder:
+        path = Path(folder, "fused.engine")
+        arguments = [graph.bundle.folder, graph.name, precision, gpu.ordinal, path]
+        try:
+            command = [*TRIAL_COMMAND, *map(str, arguments)]
+            status = subprocess.call(
+                command,
+                stdin=subprocess.DEVNULL,
+                stdout=subprocess.DEVNULL,
+                env=environment,
+                timeout=limit,
+            )
+        except subprocess.TimeoutExpired:
+            raise BackendError(f"its build did not end in {limit:.0f} s") from None
+        if (cause := path.with_suffix(".txt")).exists():
+            raise BackendError(cause.read_text("utf-8"))
+        if status:
+            raise BackendError(f"its build crashed, with status {status}")
+        return EngineFile.read(path)
+
+
+def try_fused(folder: str, name: str, precision: str, ordinal: str, path: str) -> None:
+    """The other process's side: write the fused engine, or beside its path the reason why not."""
+    try:
+        graph, target = BundleGraph(Bundle.open(folder), name), Target.of(Gpu.at(int(ordinal)))
+        build_engine(graph, precision, target, Path(path), "fused")
+    except (Exception, KeyboardInterrupt) as error:
+        cause = str(error) if isinstance(error, TrtSkinError) else f"its build raised {error!r}"
+        Path(path).with_suffix(".txt").write_text(cause, "utf-8", "replace")
+
+
+if __name__ == "__main__":
+    try_fused(*sys.argv[1:])

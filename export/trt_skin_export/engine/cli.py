@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     show_default=True,
     help="How FARM's attention runs. With TensorRT 11, auto times both and keeps the faster.",
 )
+@click.option("--overwrite", is_flag=True, help="Replace another model's engine in the folder.")
 def build(
     model: Path | None,
     output: Path | None,
@@ -54,6 +55,7 @@ def build(
     device: str | None,
     precision: str,
     farm: str,
+    overwrite: bool,
 ) -> None:
     """Build a TensorRT engine for each of a bundle's graphs, and print its path."""
     from trt_skin.bundle import Bundle
@@ -70,14 +72,18 @@ def build(
     if output is None:
         _require_cache_is_used(wanted)
     targets = wanted.for_cache() if output is None else [wanted]
+    jobs = []
     for target, graph in product(targets, bundle.graphs()):
         name = f"{graph.name}-{precision}-{'-'.join(target.architectures)}.engine"
         path = cache_path(graph, precision, target) if output is None else output / name
+        if output is not None and not overwrite:
+            _require_ours(path, graph.digest)
+        jobs.append((target, graph, path))
+    for target, graph, path in jobs:
         path.parent.mkdir(parents=True, exist_ok=True)  # fail now, not after the build
         aim = target.gpu.name if target.gpu else ", ".join(target.architectures)
         click.echo(f"Building the {precision} engine for {aim} with {target.library}", err=True)
         engine = build_engine(graph, precision, target, path, farm)
-        engine.write()
         if graph.metadata.network["segmenter"].get("farm"):
             _report(engine.info)
         click.echo(path)
@@ -107,6 +113,21 @@ def _target(numbers: list[str], device: str | None) -> "Target":
             "add the 'rtx' extra (in a checkout, pip install '.[rtx]')"
         )
     return Target.rtx(load_library(RTX), architectures or AMPERE_AND_LATER)
+
+
+def _require_ours(path: Path, digest: str) -> None:
+    """Engines of all models have the same names, and one can take minutes to make again."""
+    from trt_skin.backends.cuda.engine_file import EngineInfo
+
+    if not path.exists():
+        return
+    try:
+        if EngineInfo.read(path)[0].bundle == digest:
+            return
+        whose = "is another model's engine"
+    except BackendError:
+        whose = "exists, and nothing says which model it is for"
+    raise BackendError(f"{path} {whose}: give another folder, or --overwrite")
 
 
 def _require_cache_is_used(target: "Target") -> None:

@@ -1,15 +1,18 @@
 """From an ONNX graph to TensorRT's plan."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from pathlib import Path
 from typing import Any
 
 import onnx
-import onnx.inliner
+from tqdm import tqdm
 
-from trt_skin.backends.base import INPUT
+from trt_skin.backends.base import INPUT, brief
+from trt_skin.backends.cache import read_entry, write_entry
 from trt_skin.backends.cuda.library import TensorRT
 from trt_skin.errors import BackendError
-from trt_skin_export.engine.turing import without_head_products
+from trt_skin.graph.editing import inlined, without_head_products
 from trt_skin_kernels import DOMAIN, OP_TYPE, plugin
 
 _PLAIN = "build with --farm layers"
@@ -21,46 +24,42 @@ def compile_plan(
     batch_sizes: Sequence[int],
     architectures: Sequence[str],
     fused: bool,
+    timings: Path | None,
 ) -> bytes:
     """TensorRT 11 builds for the current GPU; TensorRT for RTX builds for `architectures`.
 
     With `fused`, every FARM attention in the plan is the plugin, or this raises `BackendError`.
+    `timings` is where TensorRT 11 keeps the times of the kernels that it has tried.
     """
-    trt = library.trt
     if library.is_rtx and "sm75" in architectures:
         graph = without_head_products(graph)
-    library.take_error()
-    builder = trt.Builder(library.logger)
-    network = builder.create_network(0)
-    parser = trt.OnnxParser(network, library.logger)
-    if fused:
-        plugin.register()
-    if not parser.parse(graph if fused else _inlined(graph)):
-        cause = " ".join(str(parser.get_error(0)).split()) if parser.num_errors else "no reason"
-        raise BackendError(f"{library} cannot read the graph ({cause}): export the bundle again")
     attentions = count_attentions(graph)
-    if fused and plugin.label_layers(network) != attentions:
-        raise BackendError(f"the parser of {library} passed over the FARM plugin: {_PLAIN}")
+    with library.doing("build the engine") as interrupts:
+        builder = library.trt.Builder(library.logger)
+        network = builder.create_network(0)
+        parser = library.trt.OnnxParser(network, library.logger)  # it holds the weights
+        if fused:
+            plugin.register()
+        # With the functions inlined, no plugin that was registered earlier can be chosen.
+        if not parser.parse(graph if fused else inlined(graph)):
+            cause = brief(parser.get_error(0)) if parser.num_errors else "no reason"
+            raise BackendError(
+                f"{library} cannot read the graph ({cause}): export the bundle again"
+            )
+        if fused and plugin.label_layers(network) != attentions:
+            raise BackendError(f"the parser of {library} passed over the FARM plugin: {_PLAIN}")
 
-    config = builder.create_builder_config()
-    config.clear_flag(trt.BuilderFlag.TF32)
-    row = tuple(network.get_input(0).shape)[1:]
-    for size in batch_sizes:
-        # One shape to a profile: ahead-of-time plugins leak memory when shapes change.
-        profile = builder.create_optimization_profile()
-        profile.set_shape(INPUT, (size, *row), (size, *row), (size, *row))
-        config.add_optimization_profile(profile)
-    if library.is_rtx:
-        _aim(trt, config, architectures)
-    built = builder.build_serialized_network(network, config)
-    if built is None:
-        raise BackendError(
-            f"{library} could not build the engine ({library.take_error()}): "
-            "check the GPU's free memory, or try another precision"
-        )
-    plan = bytes(built)
-    if fused and _count_plugins(library, plan) < attentions:
-        raise BackendError(f"the engine that {library} built lacks the FARM plugin: {_PLAIN}")
+        config = _configure(library, builder, network, batch_sizes, architectures)
+        with _timing_cache(config, timings), _progress(library, config, interrupts):
+            built = builder.build_serialized_network(network, config)
+        if built is None:
+            raise BackendError(
+                f"{library} could not build the engine ({library.take_error()}): "
+                "check the GPU's free memory, or try another precision"
+            )
+        plan = bytes(built)
+        if fused and _count_plugins(library, plan) < attentions:
+            raise BackendError(f"the engine that {library} built lacks the FARM plugin: {_PLAIN}")
     return plan
 
 
@@ -69,9 +68,70 @@ def count_attentions(graph: bytes) -> int:
     return sum((node.domain, node.op_type) == (DOMAIN, OP_TYPE) for node in nodes)
 
 
-def _inlined(graph: bytes) -> bytes:
-    """With the function bodies in place of their nodes, no registered plugin can be chosen."""
-    return onnx.inliner.inline_local_functions(onnx.load_from_string(graph)).SerializeToString()
+def _configure(
+    library: TensorRT,
+    builder: Any,
+    network: Any,
+    batch_sizes: Sequence[int],
+    architectures: Sequence[str],
+) -> Any:
+    config = builder.create_builder_config()
+    config.clear_flag(library.trt.BuilderFlag.TF32)
+    row = tuple(network.get_input(0).shape)[1:]
+    for size in batch_sizes:
+        # One shape to a profile: ahead-of-time plugins leak memory when shapes change.
+        profile = builder.create_optimization_profile()
+        profile.set_shape(INPUT, (size, *row), (size, *row), (size, *row))
+        config.add_optimization_profile(profile)
+    if library.is_rtx:
+        _aim(library.trt, config, architectures)
+    return config
+
+
+@contextmanager
+def _timing_cache(config: Any, path: Path | None) -> Iterator[None]:
+    """Without one, TensorRT 11 times every layer afresh for each build.
+
+    What a stopped build had timed is kept too.
+    """
+    if path is None:
+        yield
+        return
+    for content in (read_entry(path) or b"", b""):  # it refuses another driver's or card's
+        cache = config.create_timing_cache(content)
+        if cache is not None and config.set_timing_cache(cache, ignore_mismatch=False):
+            break
+    yield
+    if cache is not None and (content := cache.serialize()) is not None:
+        write_entry(path, bytes(content))
+
+
+@contextmanager
+def _progress(library: TensorRT, config: Any, interrupts: list[BaseException]) -> Iterator[None]:
+    """On a terminal, draw a bar for each phase that lasts. Stop the build once interrupted."""
+    bars: dict[str, tqdm[Any]] = {}
+
+    class Monitor(library.trt.IProgressMonitor):  # type: ignore[name-defined, misc]
+        def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
+            bars[phase_name] = tqdm(
+                desc=phase_name, total=num_steps, unit="step", leave=False, delay=0.5, disable=None
+            )
+
+        def step_complete(self, phase_name: str, step: int) -> bool:
+            if (bar := bars.get(phase_name)) is not None:
+                bar.update(step + 1 - bar.n)
+            return not interrupts
+
+        def phase_finish(self, phase_name: str) -> None:
+            if (bar := bars.pop(phase_name, None)) is not None:
+                bar.close()
+
+    config.progress_monitor = monitor = Monitor()
+    try:
+        yield
+    finally:
+        for name in reversed(list(bars)):
+            monitor.phase_finish(name)
 
 
 def _aim(trt: Any, config: Any, architectures: Sequence[str]) -> None:

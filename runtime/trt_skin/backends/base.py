@@ -1,9 +1,11 @@
 """The contract that every back end keeps."""
 
+import ctypes
 import math
 import mmap
+import os
 from abc import ABC, abstractmethod
-from collections.abc import Buffer, Sequence
+from collections.abc import Buffer, Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -211,12 +213,25 @@ class Backend(ABC):
         """
         return [None] * len(files)
 
-    def decode_jpeg(self, data: bytes) -> MadeFrame | None:  # OLD
-        return self.decode_jpegs([data])[0]  # OLD
-
     def close(self) -> None:  # noqa: B027
         """Release the device's memory."""
 
     def __str__(self) -> str:
         farm = "the fused kernel" if self.fused_farm else "standard layers"
         return f"{self.name} on {self.device}, {self.precision}, FARM as {farm}"
+
+
+def brief(error: object) -> str:
+    """A library's message as one short line. Its cause comes last, after where it was raised."""
+    text = " ".join(str(error).split())
+    return text if len(text) <= 200 else f"...{text[-200:]}"
+
+
+def abandon(thing: object) -> None:
+    """Never destroy it. In a forked child, its destructor would wait for the parent's threads."""
+    ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
+
+
+def in_forked_child(action: Callable[[], None]) -> None:
+    if hasattr(os, "register_at_fork"):  # Windows has no fork
+        os.register_at_fork(after_in_child=action)

@@ -1,13 +1,25 @@
 """The bundle's graph in ONNX Runtime, on the CPU or CUDA."""
 
+import weakref
 from collections.abc import Sequence
-from functools import cached_property
 from pathlib import Path
 
 import numpy as np
 import onnxruntime as ort
 
-from trt_skin.backends.base import INPUT, Backend, BackendOptions, Frame, Outputs, output_names
+from trt_skin.backends.base import (
+    INPUT,
+    Backend,
+    BackendOptions,
+    Frame,
+    Outputs,
+    abandon,
+    brief,
+    in_forked_child,
+    output_names,
+)
+from trt_skin.backends.cache import DerivedGraph
+from trt_skin.backends.select import precisions_of
 from trt_skin.bundle import BundleGraph
 from trt_skin.errors import BackendError
 from trt_skin.system import THREADS_ALONE, core_count
@@ -49,8 +61,8 @@ class OnnxRuntimeBackend(Backend):
 
     def __init__(self, graph: BundleGraph, options: BackendOptions) -> None:
         self.device = options.device or "cpu"
-        self.precision = options.precision or "fp32"
-        offered = ("fp32", "int8") if self.device == "cpu" else ("fp32", "fp16", "int8")
+        offered = precisions_of(self.name, self.device)
+        self.precision = options.precision or offered[0]
         if self.precision not in offered:
             raise BackendError(
                 f"onnxruntime has no {self.precision} on {self.device}: "
@@ -59,30 +71,42 @@ class OnnxRuntimeBackend(Backend):
         self._outputs = output_names(graph)
         self._graph: Path | bytes = graph.path
         if self.precision != "fp32":
-            from trt_skin.graph.precision import derive_graph
-
-            self._graph = derive_graph(graph, self.precision)
-        if self.device == "cpu":
-            self.concurrency = core_count()
-            self._session = cpu_session(self._graph, 1)
-        else:
-            self.batch_size, self.concurrency = 16, 2
-            self._session = cuda_session(self._graph, self.device)
-
-    @cached_property
-    def _wide_session(self) -> ort.InferenceSession:
-        alone = self.device == "cpu" and self.concurrency > 1
-        return (
-            cpu_session(self._graph, min(self.concurrency, THREADS_ALONE))
-            if alone
-            else self._session
-        )
+            self._graph = DerivedGraph(graph, self.precision).content
+        self._wide: ort.InferenceSession | None = None  # with a pool of threads, for one image
+        try:
+            if self.device == "cpu":
+                self.concurrency = core_count()
+                self._session = cpu_session(self._graph, 1)
+            else:
+                self.batch_size, self.concurrency = 16, 2
+                self._session = cuda_session(self._graph, self.device)
+        except BackendError:
+            raise
+        except Exception as error:  # its own exceptions share no narrower base
+            raise BackendError(
+                f"onnxruntime cannot load {graph.path} ({brief(error)}): export the bundle again"
+            ) from error
+        _OPEN.add(self)
 
     def run(self, frames: Sequence[Frame]) -> Outputs:
         return self._run(self._session, frames)
 
     def run_alone(self, frames: Sequence[Frame]) -> Outputs:
-        return self._run(self._wide_session, frames)
+        if self._wide is None and self.device == "cpu" and self.concurrency > 1:
+            self._wide = cpu_session(self._graph, min(self.concurrency, THREADS_ALONE))
+        return self._run(self._wide or self._session, frames)
 
     def _run(self, session: ort.InferenceSession, frames: Sequence[Frame]) -> Outputs:
         return Outputs(*session.run(self._outputs, {INPUT: np.stack(frames)}))
+
+
+_OPEN: weakref.WeakSet[OnnxRuntimeBackend] = weakref.WeakSet()
+
+
+def _forget_parents_threads() -> None:
+    for backend in _OPEN:
+        abandon(backend._wide)
+        backend._wide = None
+
+
+in_forked_child(_forget_parents_threads)

@@ -1,13 +1,13 @@
 """The bundle's graph in OpenVINO, on the CPU."""
 
-import hashlib
 import sys
 import threading
-import zlib
-from collections.abc import Sequence
-from contextlib import suppress
-from functools import cache
-from importlib.metadata import version
+import weakref
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager, suppress
+from functools import cache, cached_property
+from pathlib import Path
+from typing import ClassVar
 
 import numpy as np
 
@@ -17,13 +17,15 @@ from trt_skin.backends.base import (
     BackendOptions,
     Frame,
     Outputs,
+    abandon,
+    brief,
+    in_forked_child,
     input_shape,
     output_names,
 )
+from trt_skin.backends.cache import DerivedGraph, key, only_maker, read_entry, write_entry
 from trt_skin.bundle import BundleGraph
-from trt_skin.errors import BackendError, needs_extra
-from trt_skin.files import write_atomically
-from trt_skin.graph.precision import derive_graph
+from trt_skin.errors import BackendError
 from trt_skin.system import THREADS_ALONE, cache_folder, core_count
 
 # OpenVINO's converter reports each import to Intel. OpenVINO runs without it.
@@ -37,6 +39,30 @@ finally:
 
 # The bindings deadlock if two threads make their first array at once, so one thread goes first.
 _FIRST_USE = threading.Lock()
+
+
+class _Threads:
+    """OpenVINO starts its threads once in a process, and a forked child waits for them for good."""
+
+    started = lost = False
+    users: ClassVar["weakref.WeakSet[_Runner]"] = weakref.WeakSet()
+
+    @classmethod
+    def after_fork(cls) -> None:
+        cls.lost = cls.started
+        if cls.lost:
+            abandon([_core(), *cls.users])
+
+    @classmethod
+    def require(cls) -> None:
+        if cls.lost:
+            raise BackendError(
+                "OpenVINO has run in the parent of this forked process, so it cannot run here: "
+                "start processes with 'spawn', or fork before the first image"
+            )
+
+
+in_forked_child(_Threads.after_fork)
 
 
 def has_bf16() -> bool:
@@ -59,6 +85,7 @@ class OpenVinoBackend(Backend):
     def __init__(self, graph: BundleGraph, options: BackendOptions) -> None:
         if options.device not in (None, "cpu"):
             raise BackendError(f"openvino cannot run on {options.device}: use --device cpu")
+        _Threads.require()
         offered = ("bf16", "fp32") if has_bf16() else ("fp32",)
         self.precision = options.precision or offered[0]
         if self.precision not in offered:
@@ -66,9 +93,14 @@ class OpenVinoBackend(Backend):
                 f"openvino has no {self.precision} on this CPU: choose from {', '.join(offered)}"
             )
         self.concurrency = core_count()
-        self._bundle = graph
-        self._path = graph.path  # a damaged bundle is refused now
+        self._graph, self._path = graph, graph.path  # a damaged bundle is refused now
+        self._derived = DerivedGraph(graph, self.precision, for_openvino=True)
         self._runners: dict[tuple[int, int], _Runner] = {}
+        processor = _core().get_property("CPU", "FULL_DEVICE_NAME")
+        self._key = key(self._derived.digest, processor, ov.get_version())
+        # Compiling waits for the first image, which says how many threads to compile for.
+        if not any((cache_folder() / "openvino").glob(f"{self._key}-*")):
+            _ = self._model  # but a graph that OpenVINO has never taken must fail here
 
     def run(self, frames: Sequence[Frame]) -> Outputs:
         return self._runner(self.concurrency, 1).run(frames)
@@ -80,12 +112,14 @@ class OpenVinoBackend(Backend):
         self._runners.clear()
 
     def _runner(self, streams: int, threads: int) -> "_Runner":
+        _Threads.require()
         if runner := self._runners.get((streams, threads)):
             return runner
         with _FIRST_USE:
             if (streams, threads) not in self._runners:
-                runner = _Runner(self._compiled(streams, threads), output_names(self._bundle))
-                runner.run([np.zeros(input_shape(self._bundle), np.uint8)])
+                _Threads.started = True
+                runner = _Runner(self._compiled(streams, threads), output_names(self._graph))
+                runner.run([np.zeros(input_shape(self._graph), np.uint8)])
                 self._runners[streams, threads] = runner
             return self._runners[streams, threads]
 
@@ -96,30 +130,39 @@ class OpenVinoBackend(Backend):
             "INFERENCE_NUM_THREADS": streams * threads,
             "ENABLE_CPU_PINNING": False,
         }
-        facts = [_core().get_property("CPU", "FULL_DEVICE_NAME"), ov.get_version(), settings]
-        facts += [self._bundle.digest, self.precision, version("trt-skin")]
-        path = cache_folder() / "openvino" / f"{hashlib.sha256(repr(facts).encode()).hexdigest()}"
-        with suppress(OSError, RuntimeError):
-            blob = path.read_bytes()
-            # OpenVINO would run damaged weights without a word.
-            if zlib.crc32(blob[4:]).to_bytes(4) == blob[:4]:
-                return _core().import_model(blob[4:], "CPU", settings)
-        compiled = _core().compile_model(self._model(), "CPU", settings)
-        with suppress(OSError):  # a cache that cannot be written only costs time
-            blob = compiled.export_model().getvalue()
-            write_atomically(path, zlib.crc32(blob).to_bytes(4) + blob)
+        path = cache_folder() / "openvino" / f"{self._key}-{key(settings)}"
+        if compiled := _imported(path, settings):
+            return compiled
+        with only_maker(path):
+            if not (compiled := _imported(path, settings)):
+                with self._refusing():
+                    compiled = _core().compile_model(self._model, "CPU", settings)
+                write_entry(path, compiled.export_model().getvalue())
         return compiled
 
+    @cached_property
     def _model(self) -> ov.Model:
-        with needs_extra("openvino"):
-            import onnx.inliner
-
-        derived = derive_graph(self._bundle, self.precision, grid_crop=True)
-        # OpenVINO does not read function bodies.
-        inlined = onnx.inliner.inline_local_functions(onnx.load_from_string(derived))
-        model = _core().read_model(inlined.SerializeToString())
-        model.reshape([1, *input_shape(self._bundle)])
+        with self._refusing():
+            model = _core().read_model(self._derived.content)
+            model.reshape([1, *input_shape(self._graph)])
         return model
+
+    @contextmanager
+    def _refusing(self) -> Iterator[None]:
+        try:
+            yield
+        except RuntimeError as error:
+            raise BackendError(
+                f"OpenVINO cannot compile {self._path} ({brief(error)}): "
+                "use the onnxruntime back end, or export the bundle again"
+            ) from error
+
+
+def _imported(path: Path, settings: dict[str, object]) -> ov.CompiledModel | None:
+    if blob := read_entry(path):
+        with suppress(RuntimeError):
+            return _core().import_model(blob, "CPU", settings)
+    return None
 
 
 class _Runner:
@@ -128,6 +171,7 @@ class _Runner:
     def __init__(self, compiled: ov.CompiledModel, outputs: Sequence[str]) -> None:
         self._compiled, self._outputs = compiled, outputs
         self._idle: list[tuple[ov.InferRequest, list[np.ndarray]]] = []
+        _Threads.users.add(self)
 
     def run(self, frames: Sequence[Frame]) -> Outputs:
         try:

@@ -25,13 +25,13 @@ log = logging.getLogger(__name__)
 class Choice(NamedTuple):
     name: str
     device: str  # "cpu" or "cuda"
-    precisions: tuple[str, ...]
+    precisions: tuple[str, ...]  # the default first
 
 
 CHOICES = (  # the fastest first
     Choice("tensorrt", "cuda", ("fp16", "fp32", "int8")),
     Choice("torch", "cuda", ("fp16", "fp32")),
-    Choice("onnxruntime", "cuda", ("fp16", "fp32", "int8")),
+    Choice("onnxruntime", "cuda", ("fp32", "fp16", "int8")),
     Choice("openvino", "cpu", ("bf16", "fp32")),
     Choice("onnxruntime", "cpu", ("fp32", "int8")),
 )
@@ -44,6 +44,10 @@ _BUILT_IN = {
     "openvino": "trt_skin.backends.openvino:OpenVinoBackend",
 }
 _EXTRAS = {"torch": "train"}  # the others' extras bear the back end's name
+
+
+def precisions_of(name: str, device: str) -> tuple[str, ...]:
+    return next(each.precisions for each in CHOICES if each[:2] == (name, device.partition(":")[0]))
 
 
 def open_backend(

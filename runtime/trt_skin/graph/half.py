@@ -13,6 +13,8 @@ FLOAT = TensorProto.FLOAT
 HALF_TYPES = {"fp16": TensorProto.FLOAT16, "bf16": TensorProto.BFLOAT16}
 _BF16_SPARED = 4  # convolutions
 _FP32_ONLY = ("Range", "Constant", "ConstantOfShape")  # their readers cast what they give
+# A mean's sum passes fp16's 65,504 on a blank or noisy frame, though the mean itself is small.
+_SUMS = ("ReduceMean", "ReduceSum", "GlobalAveragePool")
 _FP32_INPUTS = {("Resize", 1), ("Resize", 2)}  # the region and the scales
 
 
@@ -60,6 +62,36 @@ def to_half(model: onnx.ModelProto, precision: str) -> None:
     replace_all(graph.node, nodes)
 
 
+def round_as_fp16(model: onnx.ModelProto) -> None:
+    """Round to fp16 and back whatever the halved nodes read and write, weights included."""
+    graph, floats = model.graph, set(_float_tensors(model))
+    halved = _halved_nodes(graph, "fp16")
+    nodes: list[onnx.NodeProto] = []
+
+    def round_into(target: str, source: str) -> None:
+        narrow = f"{source}.fp16"
+        nodes.append(helper.make_node("Cast", [source], [narrow], to=TensorProto.FLOAT16))
+        nodes.append(helper.make_node("Cast", [narrow], [target], to=FLOAT))
+
+    rounded: dict[str, str] = {}
+    for node in graph.node:
+        if node.name not in halved:
+            nodes.append(node)
+            continue
+        for index, name in enumerate(node.input):
+            if name in floats and (node.op_type, index) not in _FP32_INPUTS:
+                if name not in rounded:
+                    rounded[name] = f"{name}.rounded"
+                    round_into(rounded[name], name)
+                node.input[index] = rounded[name]
+        nodes.append(node)
+        for index, name in enumerate(node.output):
+            if name in floats:
+                node.output[index], rounded[name] = f"{name}.exact", name
+                round_into(name, node.output[index])
+    replace_all(graph.node, nodes)
+
+
 def _halved_nodes(graph: onnx.GraphProto, precision: str) -> set[str]:
     """bf16 rounds a bright pixel to whole levels, which the classifier sees as texture.
 
@@ -70,6 +102,7 @@ def _halved_nodes(graph: onnx.GraphProto, precision: str) -> set[str]:
         convolutions += node.name.startswith("backbone/") and node.op_type == "Conv"
         early = node.name.startswith("backbone/") and convolutions <= _BF16_SPARED
         spared = precision == "bf16" and (early or node.name.startswith(("input/", "crop/")))
+        spared |= precision == "fp16" and node.op_type in _SUMS
         if node.name.startswith(HALF_SCOPES) and node.op_type not in _FP32_ONLY and not spared:
             names.add(node.name)
     return names

@@ -1,16 +1,23 @@
 """Real builds, by TensorRT for RTX, which needs no GPU for them."""
 
+import shutil
+import signal
 import subprocess
 import sys
+from dataclasses import replace
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
 
 from tests.tiny import trt_skin
+from trt_skin.backends.cuda import library
 from trt_skin.backends.cuda.engine_file import EngineFile
 from trt_skin.bundle import Bundle
 
 pytest.importorskip("tensorrt_rtx")
+
+from trt_skin_export.engine.build import Target, build_engine
 
 _WITHOUT_TORCH = """
 import sys
@@ -66,3 +73,37 @@ def test_a_wrong_call_is_one_line_and_writes_nothing(tiny_bundle, tmp_path, opti
     output = trt_skin("build", "--model", tiny_bundle.folder, "-o", tmp_path, *options, status=2)
     assert message in output.splitlines()[-1]
     assert not list(tmp_path.iterdir())
+
+
+def test_another_models_engine_is_replaced_only_when_asked(tiny_bundle, tmp_path):
+    shutil.copytree(tiny_bundle.folder, tmp_path / "other")
+    other = Bundle.seal(tmp_path / "other", replace(tiny_bundle.metadata, malignant=["NV"]))
+    path, options = tmp_path / "model-fp16-sm86.engine", ("--arch=sm86", "-o", tmp_path)
+    for _ in range(2):
+        trt_skin("build", "--model", tiny_bundle.folder, *options)
+    output = trt_skin("build", "--model", other.folder, *options, status=2)
+    assert "is another model's engine: give another folder, or --overwrite" in output
+    assert EngineFile.read(path).info.bundle == tiny_bundle.digest
+    trt_skin("build", "--model", other.folder, *options, "--overwrite")
+    assert EngineFile.read(path).info.bundle == other.digest
+    path.with_suffix(".json").unlink()
+    assert "--overwrite" in trt_skin("build", "--model", other.folder, *options, status=2)
+
+
+def test_ctrl_c_inside_the_builders_logger_stops_the_build(tiny_bundle, tmp_path, monkeypatch):
+    heard = []
+
+    def interrupt(*message):
+        heard.append(message)
+        if len(heard) == 100:
+            signal.raise_signal(signal.SIGINT)
+
+    monkeypatch.setattr(library, "log", SimpleNamespace(debug=interrupt))
+    target = Target.rtx(library.load_library(library.RTX), ["sm86"])
+    arguments = (*tiny_bundle.graphs(), "fp16", target, tmp_path / "a.engine")
+    with pytest.raises(KeyboardInterrupt):
+        build_engine(*arguments)
+    assert not list(tmp_path.iterdir())
+    stopped = len(heard)
+    build_engine(*arguments)
+    assert stopped < len(heard) - stopped

@@ -1,19 +1,22 @@
-from dataclasses import replace
+from dataclasses import astuple, replace
 
 import numpy as np
 import onnx
 import pytest
+import torch
 from onnx import TensorProto, helper, numpy_helper
 
 from trt_skin.backends.base import INPUT, Outputs
-from trt_skin.backends.cuda.verify import LIMITS, Gap
+from trt_skin.backends.cuda.verify import CEILINGS, Gap, limits, run_on_cpu, sample_frames
 from trt_skin.backends.onnxruntime import cpu_session
+from trt_skin.bundle import Bundle
 from trt_skin.errors import BackendError
+from trt_skin.graph.editing import without_head_products
 from trt_skin.graph.half import to_half
-from trt_skin.graph.precision import derive_graph
+from trt_skin.graph.precision import derive_graph, simulate_fp16
 from trt_skin.synthetic import draw
-from trt_skin_export.engine.turing import without_head_products
 from trt_skin_kernels import OP_TYPE
+from trt_skin_training.networks.pipeline import load_graph
 
 
 def run(graph, bundle):
@@ -37,7 +40,7 @@ def test_each_precision_answers_as_the_stored_graph_does(tiny_bundle, precision)
     found = run(derive_graph(*tiny_bundle.graphs(), precision), tiny_bundle)
     gap = Gap.between(found, run(tiny_bundle.graphs()[0].path, tiny_bundle))
     assert {each.dtype for each in found} == {np.dtype(np.float32)}
-    assert gap.mask <= LIMITS[precision].mask and gap.features <= LIMITS[precision].features
+    assert gap.mask <= CEILINGS[precision].mask and gap.features <= CEILINGS[precision].features
     assert (gap.mask > 1e-5) == (precision != "fp32")
 
 
@@ -53,6 +56,32 @@ def test_fp16_halves_the_networks_and_spares_the_box_and_the_head(tiny_bundle):
     spared = [node for node in graph.node if node.name.startswith(("box/", "head/"))]
     assert len(spared) > 20
     assert TensorProto.FLOAT16 not in {types[name] for node in spared for name in node.output}
+
+
+def test_fp16_takes_every_mean_in_fp32(tiny_bundle):
+    graph, types = typed(tiny_bundle, "fp16")
+    means = [node for node in graph.node if node.op_type in ("ReduceMean", "GlobalAveragePool")]
+    assert any(node.name.startswith("backbone/") for node in means)
+    assert {types[node.input[0]] for node in means} == {TensorProto.FLOAT}
+
+
+def test_the_simulation_rounds_to_fp16(tiny_bundle):
+    (graph,) = tiny_bundle.graphs()
+    logits = run(simulate_fp16(graph), tiny_bundle).mask_logits
+    exact = run(graph.path, tiny_bundle).mask_logits
+    assert np.array_equal(logits, logits.astype(np.float16)) and not np.array_equal(logits, exact)
+    np.testing.assert_allclose(logits, exact, atol=0.02 * np.abs(exact).max())
+
+
+@pytest.mark.parametrize("name", ["tiny", "shipped"])
+def test_the_first_loads_limits_have_room_for_pytorchs_fp16(tiny_bundle, name):
+    (graph,) = (tiny_bundle if name == "tiny" else Bundle.open()).graphs()
+    frames = sample_frames(graph)
+    expected, network = run_on_cpu(graph.path, graph, frames), load_graph(graph)
+    network.set_precision(torch.float16)
+    found = Outputs(*(each.float().numpy() for each in network(torch.from_numpy(np.stack(frames)))))
+    gap, limit = Gap.between(found, expected), limits(graph, "fp16", frames, expected)
+    assert Gap(*(2 * each for each in astuple(gap))).within(limit), (gap, limit)
 
 
 def test_bf16_spares_the_crop_and_the_backbones_first_layers(tiny_bundle):

@@ -7,7 +7,20 @@ import pytest
 from tests.gpu.fake import codec
 from tests.gpu.fake.driver import FakeDriver
 from trt_skin.backends.cuda import device, library, presence
+from trt_skin_export.engine import build
 from trt_skin_kernels import plugin
+
+_TRIAL = """
+import os, sys, time, pytest
+from tests.gpu.fake.machine import FakeMachine, build, library, plugin
+from trt_skin.backends.cuda.executor import Executor
+Executor.replay_seconds.__defaults__ = (1, 1)
+machine = FakeMachine(pytest.MonkeyPatch())
+machine.driver.gpus = {gpus!r}
+trt = machine.add_tensorrt(library.STANDARD)
+{statement}
+build.try_fused(*sys.argv[1:])
+"""
 
 
 class FakeMachine:
@@ -35,11 +48,17 @@ class FakeMachine:
         self.trt = self._modules[name] = FakeTensorRt(real, self.driver, name == library.RTX)
         if name == library.STANDARD:
             self._patch.setitem(sys.modules, name, self.trt)
+            self.in_the_fused_trial("pass")
         self._patch.setattr(
             plugin, "register", lambda: setattr(self.trt, "plugin_registered", True)
         )
         library.load_library.cache_clear()
         return self.trt
+
+    def in_the_fused_trial(self, statement):
+        """Run `statement`, which may use `trt`, on the fake machine of the builder's subprocess."""
+        script = _TRIAL.format(gpus=self.driver.gpus, statement=statement)
+        self._patch.setattr(build, "TRIAL_COMMAND", [sys.executable, "-c", script])
 
     def add_codec(self):
         fake = codec.module(pytest.importorskip("nvidia.nvimgcodec"), self.driver)

@@ -6,6 +6,7 @@ Enums and the logger are those of the real TensorRT for RTX; `spec` holds the cl
 import json
 import time
 import weakref
+from contextlib import suppress
 from functools import lru_cache
 from types import SimpleNamespace
 
@@ -39,6 +40,9 @@ class FakeTensorRt:
         self.__version__ = real.__version__ if rtx else "11.4.0"
         self.builds = []  # each plan's header
         self.compilations = 0  # how often a context had no cached kernels
+        self.tunings = 0  # how many profiles were timed with no help from a timing cache
+        self.building = lambda: None  # called at each step of a build, as if by the logger
+        self.refuses_profiles = False
         self.plugin_registered = False
         self.drops_plugin = False
         self.capturable = True
@@ -87,7 +91,7 @@ class Builder(Part):
 
     def create_builder_config(self):
         flags = {self._module.BuilderFlag.TF32}
-        return IBuilderConfig(self._module, flags=flags, profiles=[], targets={})
+        return IBuilderConfig(self._module, flags=flags, profiles=[], targets={}, timings=None)
 
     def create_optimization_profile(self):
         return IOptimizationProfile(self._module)
@@ -101,6 +105,18 @@ class Builder(Part):
             "targets": list(config._targets.values()) if module.rtx else [_architecture(module)],
             "layers": [] if module.drops_plugin else [layer.name for layer in network._layers],
         }
+        monitor, timings = config.progress_monitor, config._timings and config._timings()
+        monitor.phase_start("Building engine", None, len(config._profiles))
+        for step, profile in enumerate(map(str, config._profiles)):
+            with suppress(BaseException):  # as TensorRT does with what its logger raises
+                module.building()
+            if not module.rtx and not (timings and profile in timings._timed):
+                module.tunings += 1
+                if timings:
+                    timings._timed.append(profile)
+            if not monitor.step_complete("Building engine", step):
+                return self._fail("the build was cancelled", None)
+        monitor.phase_finish("Building engine")
         module.builds.append(header)
         return memoryview(json.dumps(header).encode() + b"\n" + network._graph)
 
@@ -140,6 +156,18 @@ class IOptimizationProfile(Part):
 
 class IBuilderConfig(Part):
     num_compute_capabilities = 0
+    progress_monitor = None
+
+    def create_timing_cache(self, serialized_timing_cache):
+        require(not self._module.rtx, "in TensorRT for RTX this does nothing, and needs a GPU")
+        gpu, timed = json.loads(serialized_timing_cache or "[null, []]")
+        return ITimingCache(self._module, gpu=gpu or _architecture(self._module), timed=timed)
+
+    def set_timing_cache(self, cache, ignore_mismatch):
+        if not ignore_mismatch and cache._gpu != _architecture(self._module):
+            return False
+        self._timings = weakref.ref(cache)
+        return True
 
     def set_flag(self, flag):
         self._flags.add(flag)
@@ -154,6 +182,11 @@ class IBuilderConfig(Part):
     def set_compute_capability(self, compute_capability, index):
         self._targets[index] = compute_capability.name.lower()
         return index < self.num_compute_capabilities
+
+
+class ITimingCache(Part):
+    def serialize(self):
+        return memoryview(json.dumps([self._gpu, self._timed]).encode())
 
 
 class Runtime(Part):
@@ -259,7 +292,11 @@ class IExecutionContext(Part):
     def set_optimization_profile_async(self, profile_index, stream_handle):
         self._module.driver.queue(stream_handle)
         self._profile = profile_index
-        return profile_index < len(self._engine()._header["profiles"]) or self._fail("no profile")
+        if self._module.refuses_profiles or profile_index >= len(
+            self._engine()._header["profiles"]
+        ):
+            raise RuntimeError("Error in set optimization profile async.")
+        return True
 
     def set_input_shape(self, name, shape):
         require(not self._runs, "a context that has run must keep its shape")

@@ -11,6 +11,7 @@ from trt_skin.backends.base import INPUT, BackendOptions, output_names
 from trt_skin.backends.cuda.backend import GpuBackend
 from trt_skin.backends.cuda.device import Device, DeviceArray, Stream
 from trt_skin.backends.cuda.executor import Enqueue, Executor
+from trt_skin.backends.select import precisions_of
 from trt_skin.bundle import BundleGraph
 from trt_skin.errors import BackendError
 from trt_skin_kernels.torch_op import supports_kernel
@@ -23,7 +24,7 @@ class TorchCudaBackend(GpuBackend):
     name = "torch"
 
     def _start(self, graph: BundleGraph, options: BackendOptions, device: Device) -> Executor:
-        self.precision = options.precision or "fp16"
+        self.precision = options.precision or precisions_of(self.name, self.device)[0]
         if self.precision not in DTYPES:
             raise BackendError(f"torch has no {self.precision} on a GPU: choose fp16 or fp32")
         try:

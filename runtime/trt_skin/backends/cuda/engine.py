@@ -1,34 +1,26 @@
 """A TensorRT engine loaded on a GPU, as something that the executor can bind."""
 
-import hashlib
-from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from trt_skin.backends.base import INPUT
+from trt_skin.backends.cache import key, read_entry, write_entry
 from trt_skin.backends.cuda.device import Device, DeviceArray, Stream
 from trt_skin.backends.cuda.engine_file import EngineError, EngineFile
-from trt_skin.backends.cuda.executor import Enqueue
-from trt_skin.backends.cuda.library import TITLES, load_library
+from trt_skin.backends.cuda.executor import Enqueue, Executor
+from trt_skin.backends.cuda.library import CHECK_GPU, TITLES, load_library
 from trt_skin.bundle import BundleGraph
 from trt_skin.errors import BackendError
-from trt_skin.files import write_atomically
 from trt_skin.system import cache_folder
-
-
-def local_state(file: EngineFile, device: Device, suffix: str) -> Path:
-    """Where to keep something learnt about an engine on this kind of GPU with this driver."""
-    key = f"{file.digest} {device.gpu.name} {device.gpu.cuda_version}"
-    return cache_folder() / "loaded" / f"{hashlib.sha256(key.encode()).hexdigest()[:24]}{suffix}"
 
 
 class Engine:
     """Lives until `device` closes."""
 
     def __init__(self, file: EngineFile, graph: BundleGraph, device: Device) -> None:
-        self.file, self._device = file, device
+        self.file, self._graph, self._device = file, graph, device
         if file.info.library not in TITLES:
             raise EngineError(file.path, f"is for {file.info.library}, which is no TensorRT")
         self._library = load_library(file.info.library)
@@ -39,8 +31,25 @@ class Engine:
         self._config: Any = None
         self._kernels: Any = None
         device.on_close(self._release)
-        with device.current():
+        self._key = key(file.digest, device.gpu.name, device.gpu.cuda_version)
+        with device.current(), self._library.doing("load the engine"):
             self._load()
+
+    def start(self) -> Executor:
+        """An executor for it. On a new kind of GPU or driver, its answers are checked first."""
+        with self._library.doing("start the engine"):
+            executor = Executor(self._device, self._graph, self.bind, self.file.info.batch_sizes)
+            self._save_kernels()
+        if not (verified := self._learnt("verified")).exists():
+            from trt_skin.backends.cuda.verify import verify
+
+            verify(executor, self._graph, self.file.info.precision)
+            write_entry(verified, b"")
+        return executor
+
+    def _learnt(self, kind: str) -> Path:
+        """Where to keep something learnt about this engine on this kind of GPU with this driver."""
+        return cache_folder() / "loaded" / f"{self._key}.{kind}"
 
     def _check_description(self, graph: BundleGraph) -> None:
         info, gpu = self.file.info, self._device.gpu
@@ -58,7 +67,6 @@ class Engine:
 
     def _load(self) -> None:
         trt = self._library.trt
-        self._library.take_error()
         self._runtime = trt.Runtime(self._library.logger)
         self._engine = self._runtime.deserialize_cuda_engine(self.file.plan)
         if self._engine is None:
@@ -75,18 +83,20 @@ class Engine:
             self._config.dynamic_shapes_kernel_specialization_strategy = eager
             self._config.cuda_graph_strategy = trt.CudaGraphStrategy.DISABLED  # we capture our own
             self._kernels = self._config.create_runtime_cache()
-            self._kernels_path = local_state(self.file, self._device, ".kernels")
-            with suppress(OSError):  # a stale cache is refused, and the kernels compiled again
-                self._kernels.deserialize(self._kernels_path.read_bytes())
+            if kernels := read_entry(self._learnt("kernels")):
+                self._kernels.deserialize(kernels)  # it refuses a stale cache, and compiles again
             self._config.set_runtime_cache(self._kernels)
 
     def bind(self, arrays: dict[str, DeviceArray], stream: Stream) -> Enqueue:
         """A context of its own for these arrays: a CUDA graph holds on to a context's state."""
-        self._library.take_error()
+        with self._library.doing("set up a batch"):
+            return self._bind(arrays, stream)
+
+    def _bind(self, arrays: dict[str, DeviceArray], stream: Stream) -> Enqueue:
         context = self._engine.create_execution_context(self._config)
         self._require(context is not None, "make an execution context")
         profile = self.file.info.batch_sizes.index(arrays[INPUT].shape[0])
-        self._require(context.set_optimization_profile_async(profile, stream.handle), "set a batch")
+        context.set_optimization_profile_async(profile, stream.handle)  # alone of these, it raises
         self._require(context.set_input_shape(INPUT, arrays[INPUT].shape), "set the input's shape")
         for name, array in arrays.items():
             self._check_tensor(context, name, array)
@@ -98,12 +108,12 @@ class Engine:
         # By index, so that `_release` drops the last reference to each context.
         return lambda on: self._require(self.contexts[index].execute_async_v3(on.handle), "run")
 
-    def save_kernels(self) -> None:
+    def _save_kernels(self) -> None:
         """Keep what TensorRT for RTX has compiled, so that the next load need not."""
         if self._kernels is not None:
-            with self._device.current(), suppress(OSError):
+            with self._device.current():
                 if (compiled := self._kernels.serialize()) is not None:
-                    write_atomically(self._kernels_path, bytes(compiled))
+                    write_entry(self._learnt("kernels"), bytes(compiled))
 
     def _check_tensor(self, context: Any, name: str, array: DeviceArray) -> None:
         names = map(self._engine.get_tensor_name, range(self._engine.num_io_tensors))
@@ -117,10 +127,8 @@ class Engine:
 
     def _require(self, succeeded: bool, action: str) -> None:
         if not succeeded:
-            raise BackendError(
-                f"TensorRT could not {action} ({self._library.take_error()}): "
-                "check the GPU and its free memory with nvidia-smi"
-            )
+            cause = self._library.take_error()
+            raise BackendError(f"{self._library} could not {action} ({cause}): {CHECK_GPU}")
 
     def _release(self) -> None:
         """TensorRT wants each object destroyed before the one that made it."""

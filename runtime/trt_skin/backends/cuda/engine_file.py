@@ -2,12 +2,19 @@
 
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
+from functools import cached_property
 from pathlib import Path
 
+from trt_skin.backends.select import precisions_of
 from trt_skin.bundle import WHOLE, BundleGraph
 from trt_skin.errors import BackendError
 from trt_skin.files import write_atomically
+
+_LARGEST_DESCRIPTION = 65_536  # bytes, where a real one has under a thousand
+_LARGEST_BATCH = 256
 
 
 class EngineError(BackendError):
@@ -31,6 +38,37 @@ class EngineInfo:
     gpu: str | None = None  # the card that TensorRT 11 tuned it on
     milliseconds: dict[str, dict[str, float]] = field(default_factory=dict)  # FARM: batch: time
 
+    @classmethod
+    def read(cls, engine: Path) -> tuple["EngineInfo", str]:
+        """What the file beside an engine says, and the hash that it gives for the engine."""
+        beside = engine.parent / f"{engine.stem}.json"
+        try:
+            with _readable(), beside.open("rb") as file:
+                fields = json.loads(file.read(_LARGEST_DESCRIPTION))
+            digest = fields.pop("sha256")
+            info = cls(**fields)
+            info._check()
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            raise EngineError(beside, "is damaged, or from another version") from error
+        return info, digest
+
+    def _check(self) -> None:
+        """Raise unless each field is of its kind: they size buffers and appear in messages."""
+        sizes = self.batch_sizes
+        names = [self.bundle, self.library, self.library_version, self.trt_skin_version]
+        names += [*self.architectures, *([] if self.gpu is None else [self.gpu])]
+        times = [time for each in self.milliseconds.values() for time in each.values()]
+        if not (
+            all(name.isprintable() and len(name) <= 256 for name in names)
+            and self.precision in precisions_of("tensorrt", "cuda")
+            and type(self.architectures) is type(sizes) is list
+            and 0 < len(sizes) == len(set(sizes))
+            and all(type(size) is int and 0 < size <= _LARGEST_BATCH for size in sizes)
+            and type(self.plugin) is bool
+            and all(type(time) in (int, float) for time in times)
+        ):
+            raise ValueError("a field is not of its kind")
+
 
 @dataclass(frozen=True)
 class EngineFile:
@@ -38,28 +76,19 @@ class EngineFile:
     info: EngineInfo
     plan: bytes = field(repr=False)
 
-    @property
+    @cached_property
     def digest(self) -> str:
         return hashlib.sha256(self.plan).hexdigest()
 
     @classmethod
     def read(cls, path: Path) -> "EngineFile":
-        beside = path.with_suffix(".json")
-        try:
-            plan = path.read_bytes()
-            fields = json.loads(beside.read_bytes())
-            digest = fields.pop("sha256")
-            engine = cls(path, EngineInfo(**fields), plan)
-        except OSError as error:
-            raise BackendError(
-                f"cannot read {error.filename} ({error.strerror}): give a .engine file that "
-                "`trt-skin build` wrote, with its .json file beside it"
-            ) from error
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
-            raise EngineError(beside, "is damaged, or from another version") from error
+        with _readable():
+            path.open("rb").close()  # name a missing engine before its missing description
+            info, digest = EngineInfo.read(path)
+            engine = cls(path, info, path.read_bytes())
         if engine.digest != digest:
             raise EngineError(
-                path, f"is damaged, or is not the engine that {beside.name} describes"
+                path, f"is damaged, or is not the engine that {path.stem}.json describes"
             )
         return engine
 
@@ -67,6 +96,17 @@ class EngineFile:
         fields = {**asdict(self.info), "sha256": self.digest}
         write_atomically(self.path, self.plan)
         write_atomically(self.path.with_suffix(".json"), json.dumps(fields, indent=1).encode())
+
+
+@contextmanager
+def _readable() -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise BackendError(
+            f"cannot read {error.filename} ({error.strerror}): give a .engine file that "
+            "`trt-skin build` wrote, with its .json file beside it"
+        ) from error
 
 
 def path_for(given: Path, graph: BundleGraph) -> Path:

@@ -1,11 +1,16 @@
 """TensorRT 11 and TensorRT for RTX behind one name."""
 
 import logging
+import signal
+import threading
 from collections import deque
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
 from functools import cache
 from importlib import import_module
 from typing import Any
 
+from trt_skin.backends.base import brief
 from trt_skin.backends.cuda import presence
 from trt_skin.errors import BackendError
 
@@ -15,6 +20,7 @@ STANDARD, RTX = presence.TENSORRT_MODULES
 TITLES = {STANDARD: "TensorRT", RTX: "TensorRT for RTX"}
 EXTRAS = {STANDARD: "tensorrt", RTX: "rtx"}
 RTX_ARCHITECTURES = ("sm75", "sm80", "sm86", "sm89", "sm120", "sm121")
+CHECK_GPU = "check the GPU and its free memory with nvidia-smi"
 
 
 class TensorRT:
@@ -44,9 +50,53 @@ class TensorRT:
                 "for that GPU, install the 'tensorrt' extra on its machine"
             )
 
+    @contextmanager
+    def doing(self, action: str) -> Iterator[list[BaseException]]:
+        """Around calls into TensorRT: its exceptions become ours, and Ctrl-C is not lost.
+
+        Gives a list that is no longer empty once the user has asked to stop.
+        """
+        self.take_error()
+        with _interrupts_held() as interrupts:
+            try:
+                yield interrupts
+            except RuntimeError as error:
+                cause = f"{brief(error)}; {self.take_error()}"
+                raise BackendError(f"{self} could not {action} ({cause}): {CHECK_GPU}") from error
+
     def take_error(self) -> str:
         """The first error logged since the last call: TensorRT's own calls return only a flag."""
         return self._errors.pop() if self._errors else "no reason given"
+
+
+@contextmanager
+def _interrupts_held() -> Iterator[list[BaseException]]:
+    """Raise what a signal's handler raises only at the end of the block.
+
+    Inside TensorRT a handler runs in the logger, and TensorRT discards the logger's exceptions.
+    """
+    raised: list[BaseException] = []
+
+    def holding(handler: Any) -> Any:
+        def handle(*arguments: Any) -> None:
+            try:
+                handler(*arguments)
+            except BaseException as error:
+                raised.append(error)
+
+        return handle
+
+    try:
+        with ExitStack() as undo:
+            if threading.current_thread() is threading.main_thread():  # handlers run nowhere else
+                for number in (signal.SIGINT, signal.SIGTERM):
+                    if callable(handler := signal.getsignal(number)):
+                        undo.callback(signal.signal, number, handler)
+                        signal.signal(number, holding(handler))
+            yield raised
+    finally:
+        if raised:
+            raise raised[0] from None
 
 
 @cache
