@@ -92,15 +92,9 @@ def _unpack(jpeg: bytes) -> tuple[bytes, str | None, bool]:
     return _START + jpeg[end:], outline, browsers_agree
 
 
-def write_gallery(
-    file: TextIO, bundle: Bundle, entries: Iterable[Entry], folder: Path = Path()
-) -> None:
+def write_gallery(file: TextIO, bundle: Bundle, entries: Iterable[Entry], folder: Path) -> None:
     """`folder` is where the page will be, from where it finds the images and their overlays."""
-    if isinstance(bundle, Columns):  # the journal's caller, until the run record replaces it
-        legend = Legend(*[tuple(bundle.classes)] * 2)
-        entries = ((r["row"], base64.b64decode(r.get("thumbnail", "")), None) for r in entries)
-    else:
-        legend = Legend.of(bundle)
+    legend = Legend.of(bundle)
     columns = Columns(legend.classes)
     kept, totals = _most_suspicious(entries, columns)
     run = {

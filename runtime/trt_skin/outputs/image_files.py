@@ -1,10 +1,7 @@
 """All that is made of one image for an output folder. This runs in the stream's workers."""
 
-import base64
-import logging
 from dataclasses import dataclass, field
 from importlib import import_module
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,11 +11,9 @@ from trt_skin.columns import Columns
 from trt_skin.decode import budget, read_picture
 from trt_skin.drawing import LONGEST_JPEG, encode_jpeg
 from trt_skin.errors import ImageError
-from trt_skin.files import write_atomically
 from trt_skin.masks.png import encode_mask
 from trt_skin.outputs import gallery, isic, layout
 from trt_skin.outputs.options import OutputOptions
-from trt_skin.outputs.rows import printable
 from trt_skin.result import Result
 from trt_skin.workers.worker import Work
 
@@ -53,19 +48,24 @@ class ImageOutputs:
 
     def make(self, work: Work) -> Made:
         """If a file that was asked for cannot be made, the image's result becomes an error."""
-        if work.result.error is None:
-            try:
-                return self._make(work)
-            except ImageError as error:
-                lost = work.result
-                work.result = Result(lost.source, lost.frame, error=str(error), legend=lost.legend)
-        return Made(self._columns.values(work.result))
+        if work.result.error is not None:
+            return Made(self._columns.values(work.result))
+        try:
+            return self._make(work)
+        except ImageError as error:
+            return self.fail(work, str(error))
+
+    def fail(self, work: Work, cause: str) -> Made:
+        """Replace the image's result by an error."""
+        lost = work.result
+        work.result = Result(lost.source, lost.frame, error=cause, legend=lost.legend)
+        return self.make(work)
 
     def _make(self, work: Work) -> Made:
         options, result = self._options, work.result
         made, mask = Made(scene=result.scene, fps=work.still.fps), None
         if options.masks and (runs := result.runs):
-            mask = f"{layout.MASKS}/{work.stem}_segmentation.png"
+            mask = layout.path_of(layout.MASKS, work.stem)
             made.files.append((mask, encode_mask(runs)))
         if options.features and result.features is not None:
             made.features = result.features.astype("<f4").tobytes()
@@ -78,7 +78,7 @@ class ImageOutputs:
             self._add_dicom_seg(work, made)
         filmed = options.video and work.still.fps is not None
         if options.overlays or filmed:
-            overlay = f"{layout.OVERLAYS}/{work.stem}_overlay.jpg"
+            overlay = layout.path_of(layout.OVERLAYS, work.stem)
             made.files.append((overlay, _overlay(work)))
             made.still = overlay if filmed else None
         made.values = self._columns.values(result, mask)
@@ -97,7 +97,7 @@ class ImageOutputs:
         from trt_skin.outputs.dicom_seg import encode_segmentation
 
         if content := encode_segmentation(work.still.load(), work.result, self._bundle):
-            made.files.append((f"{layout.DICOM_SEG}/{work.stem}_seg.dcm", content))
+            made.files.append((layout.path_of(layout.DICOM_SEG, work.stem), content))
 
 
 def _overlay(work: Work) -> bytes:
@@ -109,29 +109,3 @@ def _overlay(work: Work) -> bytes:
     with budget.reserve(_OVERLAY_BYTES * result.width * result.height):
         picture = work.picture or read_picture(work.still.load())
         return encode_jpeg(result.annotated(np.require(picture.pixels, requirements="CW")), 90)
-
-
-# For the journal's callers, until the run record replaces them.
-class ImageFiles:
-    def __init__(self, folder: Path, bundle: Bundle, settings: OutputOptions) -> None:
-        self._folder, self._outputs = str(folder), ImageOutputs(bundle, settings)
-
-    def write(self, work: Work) -> dict[str, Any]:
-        item = work.item
-        work.task.name = item.name
-        made = self._outputs.make(work)
-        for warning in made.warnings:
-            logging.getLogger(__name__).warning("%s", printable(f"{item.source}: {warning}"))
-        record = {"index": item.index, "key": item.key, "name": item.name, "row": made.values}
-        for name in ("features", "thumbnail"):
-            if value := getattr(made, name):
-                record[name] = base64.b64encode(value).decode()
-        if made.isic:
-            record["isic"] = made.isic
-        if made.still:
-            record["film"] = {"still": made.still, "fps": made.fps}
-        for relative, content in made.files:
-            owner = f".{item.index}" if relative.startswith(f"{layout.ISIC}/") else ""
-            temporary = f".{relative.rpartition('/')[2]}{owner}.part"
-            write_atomically(f"{self._folder}/{relative}", content, temporary)
-        return {**record, "files": [path for path, _ in made.files]}

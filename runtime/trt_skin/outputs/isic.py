@@ -14,7 +14,6 @@ from trt_skin.outputs import layout
 from trt_skin.result import Result
 
 CLASSES = tuple(DIAGNOSES)
-TABLE = f"{layout.ISIC}/classification.csv"
 
 
 def check_classes(classes: Sequence[str]) -> None:
@@ -60,9 +59,8 @@ def encode_one_region(result: Result) -> bytes:
     return encode_mask(runs.largest_region())
 
 
-def write_table(file: TextIO, rows: Iterable[Any]) -> None:
+def write_table(file: TextIO, rows: Iterable[Sequence[Any]]) -> None:
     """Each row is an image's id, and then its `scores`."""
-    rows = filter(None, (row.get("isic") if isinstance(row, dict) else row for row in rows))
     writer = csv.writer(file)
     writer.writerow(("image", *CLASSES))
     seen = set()

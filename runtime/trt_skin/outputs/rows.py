@@ -8,21 +8,9 @@ from collections.abc import Iterable, Sequence
 from typing import Any
 
 from trt_skin.bundle import Bundle
-from trt_skin.columns import FRAME, STATUS, Columns, Row
+from trt_skin.columns import Columns, Row
 from trt_skin.legend import Legend
 from trt_skin.result import Result
-
-__all__ = [
-    "FRAME",
-    "STATUS",
-    "Columns",
-    "TerminalTable",
-    "as_text",
-    "csv_header",
-    "csv_line",
-    "json_line",
-    "printable",
-]
 
 _FORMULA = tuple("=+-@\t\r\n ＝＋－＠")  # noqa: RUF001
 _NUMBER = re.compile(r"\d[\d.,:/eE -]*")  # or a date: DICOM files have names like 0001
@@ -69,8 +57,8 @@ def printable(text: str) -> str:
 class TerminalTable:
     """A line for each result as it comes. The source is last, so no width need be known."""
 
-    def __init__(self, bundle: Bundle | list[str]) -> None:
-        legend = Legend.of(bundle) if isinstance(bundle, Bundle) else Legend(*[tuple(bundle)] * 2)
+    def __init__(self, bundle: Bundle) -> None:
+        legend = Legend.of(bundle)
         self._threshold = legend.threshold
         self._titles = {name: printable(legend.title(name)) for name in legend.classes}
         self._label_width = max(map(len, ["label", *self._titles.values()]))

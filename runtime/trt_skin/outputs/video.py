@@ -14,15 +14,10 @@ from trt_skin.columns import Columns, Row
 from trt_skin.decode.picture import Pixels
 from trt_skin.errors import TrtSkinError
 from trt_skin.legend import Legend
-from trt_skin.outputs import layout
 
 _USUAL_FPS = 25  # for a camera that states none
 _BT709 = 1  # in H.273's lists of primaries, transfer curves and matrices
 _LIMITED_RANGE = 1
-
-
-def video_path(name: str) -> str:
-    return f"{layout.VIDEOS}/{name}_annotated.mp4"
 
 
 def write_video(
@@ -88,19 +83,3 @@ def _recaption(pixels: Pixels, row: Row, legend: Legend) -> None:
     height, _ = drawing.caption_shape(pixels, own)
     _, width = drawing.caption_shape(pixels, [*own, *map(drawing.Line, longest)])
     drawing.draw_caption(pixels, steady, cover=(height, width))
-
-
-# For the journal's callers, until the run record replaces them.
-film_path = video_path
-
-
-def write_films(folder: Path, records: Iterable[Any]) -> None:
-    from itertools import groupby
-
-    from trt_skin.files import atomic_path
-
-    for name, group in groupby((r for r in records if "film" in r), key=lambda r: r["name"]):
-        kept = list(group)
-        stills = [(folder / r["film"]["still"], r["row"]) for r in kept]
-        with atomic_path(folder / video_path(name)) as path:
-            write_video(path, Bundle.open(), stills, kept[0]["film"]["fps"])
