@@ -37,7 +37,7 @@ def trt_skin(*arguments, status=0):
 
 
 def short_search(iterations=2):
-    return mock.patch("trt_skin_training.head.selection.moths.ITERATIONS", iterations)
+    return mock.patch("trt_skin_training.head.moths.ITERATIONS", iterations)
 
 
 def draw(rng, label):

@@ -2,11 +2,15 @@
 
 import hashlib
 import json
+import math
 import os
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
+
+import msgspec
 
 from trt_skin.errors import BundleError
 from trt_skin.files import sha256, write_atomically
@@ -14,6 +18,8 @@ from trt_skin.files import sha256, write_atomically
 FORMAT_VERSION = 2
 SHIPPED = Path(__file__).parent / "shipped"
 METADATA, WEIGHTS = "model.json", "model.safetensors"
+PUBLIC_FINGERPRINTS = "public-images.fingerprints"  # optional
+MOST_FRAME_SIZE = 4096
 LCCHIV, CONTOUR = HOST_STEPS = "lcchiv", "saliency_contour"
 WHOLE, SEGMENT, CLASSIFY = GRAPHS = "model", "segment", "classify"  # each is NAME.onnx
 DIAGNOSES = {  # HAM10000's codes, in its challenge's order
@@ -65,12 +71,27 @@ class Metadata:
 
     def check(self) -> None:
         """Raise `ValueError` if the fields contradict each other."""
-        if len(self.label_weights) != len(set(self.classes)):
+        if not 0 < len(self.classes) == len(self.label_weights) == len(set(self.classes)):
             raise ValueError("each class needs its own name and label weight")
         if not set(self.malignant) <= set(self.classes):
             raise ValueError("a malignant class is not among the classes")
         if self.frame_size != self.network["classifier"]["frame_size"]:
             raise ValueError("the frame size is not the network's")
+        if not (0 < self.mask_size <= self.frame_size <= MOST_FRAME_SIZE and self.feature_size > 0):
+            raise ValueError("a size is out of range")
+        if any(len(pair) != 2 for pair in (*self.curve, *self.int8_ranges.values())):
+            raise ValueError("each point of the curve, and each int8 range, needs two numbers")
+        limits = self.thresholds
+        shares = [
+            limits.lesion_area,
+            limits.familiarity,
+            limits.malignant or 0,
+            *chain(*self.curve),
+        ]
+        if not all(0 <= share <= 1 for share in shares):  # also true of NaN
+            raise ValueError("a threshold is not between 0 and 1")
+        if not all(0 < weight < math.inf for weight in self.label_weights):
+            raise ValueError("a label weight is not a positive number")
 
 
 @dataclass(frozen=True)
@@ -91,14 +112,14 @@ class Bundle:
                     f"{folder} has bundle format {version}, and this trt-skin reads up to "
                     f"{FORMAT_VERSION}: upgrade trt-skin"
                 )
-            metadata = Metadata(**{**fields, "thresholds": Thresholds(**fields["thresholds"])})
+            metadata = msgspec.convert(fields, Metadata)
             metadata.check()
         except OSError as error:
             raise BundleError(
                 f"{folder} is not a bundle ({METADATA}: {error.strerror}): "
                 "give the folder that `trt-skin export` wrote"
             ) from error
-        except (ValueError, KeyError, TypeError, AttributeError) as error:
+        except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise BundleError(
                 f"{folder / METADATA} is damaged ({error}): copy or export the bundle again"
             ) from error
@@ -113,6 +134,7 @@ class Bundle:
     def seal(cls, folder: Path, metadata: Metadata) -> "Bundle":
         """Finish a folder that holds the graphs and the weights, by writing `model.json`."""
         files = [*(f"{graph}.onnx" for graph in metadata.graphs), WEIGHTS]
+        files += [PUBLIC_FINGERPRINTS] * (folder / PUBLIC_FINGERPRINTS).exists()
         hashes = {name: sha256(folder / name) for name in files}
         fields = {"format_version": FORMAT_VERSION, **asdict(metadata), "hashes": hashes}
         write_atomically(folder / METADATA, json.dumps(fields, indent=1).encode() + b"\n")

@@ -2,12 +2,13 @@ import re
 
 import numpy as np
 import pytest
-import torch
+from sklearn.kernel_ridge import KernelRidge
 
 from tests.tiny import short_search, trt_skin, write_dataset
 from trt_skin_benchmarks.reproduce import stages
-from trt_skin_benchmarks.reproduce.classifiers import CLASSIFIERS, predictions
+from trt_skin_benchmarks.reproduce.classifiers import CLASSIFIERS, exact_beta, predictions
 from trt_skin_training.head.features import Features
+from trt_skin_training.head.weights import direction, rbf
 from trt_skin_training.train.loop import Trainer
 
 SMALL = ["--backbone=test_resnet,test_efficientnet", "--no-pretrained", "--device=cpu"]
@@ -21,15 +22,15 @@ def cells(output, start):
 
 @pytest.mark.parametrize("name", CLASSIFIERS)
 def test_each_classifier_learns(name):
-    labels = torch.arange(300) % 3
-    values = torch.randn(300, 12, generator=torch.Generator().manual_seed(0))
-    values[torch.arange(300), labels] += 5
+    labels = np.arange(300) % 3
+    values = np.random.default_rng(0).standard_normal((300, 12), np.float32)
+    values[np.arange(300), labels] += 5
     features, fitted = (
-        Features(values, labels, np.arange(300), np.zeros(300, bool)),
+        Features(values, labels, np.arange(300), np.zeros(300, bool), np.zeros(300)),
         np.arange(300) < 200,
     )
     (found,) = predictions(features[fitted], features[~fitted], [name])
-    assert np.mean(found == labels[200:].numpy()) > 0.9
+    assert np.mean(found == labels[200:]) > 0.9
 
 
 def test_the_ablation_trains_six_networks_once(tmp_path, monkeypatch):
@@ -70,3 +71,11 @@ def test_khans_tables_resume_share_their_features_and_never_read_test(tmp_path, 
     assert float(cells(output, "At random, as in the paper")[0]) > 0
     assert cells(output, "By lesion")[:2] == ["0.0", "0.0"]
     assert not calls
+
+
+def test_the_papers_closed_form_is_kernel_ridge_regression():
+    x, new = np.split(direction(np.random.default_rng(0).normal(size=(69, 12))), [60])
+    targets = np.eye(3)[np.arange(60) % 3]
+    ours = rbf(new, x, 1.5) @ exact_beta(rbf(x, x, 1.5), targets, 10)
+    ridge = KernelRidge(alpha=1 / 10, kernel="rbf", gamma=1.5).fit(x, targets)
+    np.testing.assert_allclose(ours, ridge.predict(new), atol=1e-4)

@@ -6,7 +6,6 @@ from unittest import mock
 
 import numpy as np
 import pytest
-import torch
 from scipy.special import expit
 from scipy.stats import hypergeom
 from sklearn.multiclass import OneVsRestClassifier
@@ -15,16 +14,16 @@ from sklearn.svm import SVC
 from tests.tiny import short_search
 from trt_skin_training.data.flips import balance_by_flips, flipped
 from trt_skin_training.data.samples import Sample
+from trt_skin_training.head import moths
 from trt_skin_training.head.features import Features
-from trt_skin_training.head.selection import Selection, moths
-from trt_skin_training.head.selection.mmca import mmca
-from trt_skin_training.head.selection.moths import Fitness, moth_flame, switched_on
+from trt_skin_training.head.moths import Fitness, moth_flame, switched_on
+from trt_skin_training.head.selection import Selection, mmca
 
 PLANTED = np.arange(0, 120, 8)
 
 
 def features(values, labels, groups):
-    return Features(values, labels, groups, np.zeros(len(labels), bool))
+    return Features(values, labels, groups, np.zeros(len(labels), bool), np.zeros(len(labels)))
 
 
 def planted(count=400):
@@ -32,7 +31,7 @@ def planted(count=400):
     rng = np.random.default_rng(0)
     labels, values = np.arange(count) % 3, rng.normal(size=(count, 120))
     values[:, PLANTED] += 0.9 * (labels[:, None] == np.arange(len(PLANTED)) % 3)
-    return features(torch.from_numpy(values).float(), torch.from_numpy(labels), np.arange(count))
+    return features(values.astype(np.float32), labels, np.arange(count))
 
 
 def test_flips_fill_each_class_up_to_the_largest_with_six_different_views():
@@ -46,9 +45,9 @@ def test_flips_fill_each_class_up_to_the_largest_with_six_different_views():
 
 
 def test_a_trial_keeps_each_group_on_one_side_and_fits_on_every_class():
-    labels = torch.tensor([0] * 150 + [1] * 48 + [2] * 2)
-    fit, score = features(torch.zeros(200, 1), labels, np.arange(200) // 2).trial(10, 500)
-    assert (len(fit), fit.labels.unique().tolist()) == (10, [0, 1, 2])
+    labels = np.array([0] * 150 + [1] * 48 + [2] * 2)
+    fit, score = features(np.zeros((200, 1)), labels, np.arange(200) // 2).trial(10, 500)
+    assert (len(fit), np.unique(fit.labels).tolist()) == (10, [0, 1, 2])
     assert len(score) > 80 and not set(fit.groups) & set(score.groups)
 
 
@@ -56,7 +55,8 @@ def test_the_fitness_is_scikit_learns_cubic_one_against_all_svm():
     train, chosen = planted(), np.arange(120) % 2 == 0
     fit, score = train.trial(700, 1400)
     x, new = (
-        ((f.values - train.values.mean(0)) / train.values.std(0))[:, chosen] for f in (fit, score)
+        ((f.values - train.values.mean(0)) / train.values.std(0, ddof=1))[:, chosen]
+        for f in (fit, score)
     )
     svm = OneVsRestClassifier(SVC(kernel="poly", degree=3, gamma="auto", coef0=1))
     error = 1 - svm.fit(x, fit.labels).score(new, score.labels)
@@ -82,7 +82,7 @@ def test_the_entropy_gate_turns_features_away_in_a_real_search():
 @pytest.mark.parametrize("improved", [False, True], ids=["MFO", "IMFO"])
 def test_the_search_finds_more_planted_features_than_chance_does(improved):
     with short_search(25):
-        chosen = moth_flame(planted(), improved).numpy()
+        chosen = moth_flame(planted(), improved)
     found = np.isin(chosen, PLANTED).sum()
     assert hypergeom.sf(found - 1, 120, len(PLANTED), len(chosen)) < 0.01
 
@@ -97,10 +97,10 @@ def test_the_search_gives_the_same_features_on_any_number_of_cores(monkeypatch):
 
 
 def test_mmca_keeps_the_best_correlated_pairs():
-    a, b, c, noise = torch.randn(4, 500, generator=torch.Generator().manual_seed(0))
+    a, b, c, noise = np.random.default_rng(0).normal(size=(4, 500))
     longer = [a, b, a + 0.3 * noise, -a - b - c]
     shorter = [c, 5 * b + noise, a - 0.2 * noise + 9]
-    values, first, second = torch.stack(longer + shorter, 1), torch.arange(4), torch.arange(4, 7)
+    values, first, second = np.stack(longer + shorter, 1), np.arange(4), np.arange(4, 7)
     assert mmca(values, first, second).tolist() == [0, 1, 2, 5, 6]
     assert mmca(values, second, first).tolist() == [0, 1, 2, 5, 6]
 

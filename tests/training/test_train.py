@@ -13,6 +13,7 @@ from trt_skin_training.data.dataset import load_dataset
 from trt_skin_training.data.mixes import Mixes, balanced, draw_epoch
 from trt_skin_training.networks.backbone import Guess, make_backbone
 from trt_skin_training.networks.pipeline import load_pipeline
+from trt_skin_training.networks.pretrained import Normalize
 from trt_skin_training.train.classifier import ClassifierTask
 from trt_skin_training.train.loop import Trainer
 from trt_skin_training.train.segmenter import SegmenterTask
@@ -171,11 +172,22 @@ def test_flips_balance_train_alone_and_each_backbone_has_its_own_loss(khan_runs)
     assert before.any() and torch.equal(before, after)
 
 
-def test_a_network_of_one_input_size_trains_and_a_crop_too_small_is_named(tiny_data, tmp_path):
-    command = ("train", "classifier", tiny_data, *TINY_CLASSIFIER, "--epochs=3", "-o", tmp_path)
+def test_a_network_that_could_never_be_exported_is_refused_at_once(
+    tiny_data, tmp_path, monkeypatch
+):
+    command = ("train", "classifier", tiny_data, *TINY_CLASSIFIER, "-o", tmp_path)
     assert "crops of 48" in trt_skin(*command, "--backbone=inception_v3", status=2)
-    trt_skin(*command, "--backbone=test_vit")
-    assert metrics(tmp_path)[-1]["loss"] < metrics(tmp_path)[0]["loss"]
+    monkeypatch.setattr(Normalize, "forward", lambda _, x: x if x.sum() > 0 else -x)
+    assert "cannot be exported" in trt_skin(*command, "--crop-size=40", status=2)
+    assert list(tmp_path.iterdir()) == []
+
+
+def test_a_run_resumes_in_its_own_shape_whatever_the_preset_is_now(tiny_data, tiny_runs, tmp_path):
+    run = shutil.copytree(tiny_runs / "classifier", tmp_path / "run")
+    options = [option for option in TINY_CLASSIFIER if not option.startswith("--crop-size")]
+    trt_skin("train", "classifier", tiny_data, *options, "--epochs=11", "--resume", "-o", run)
+    assert Checkpoint.read(run / LAST, "classifier").config.crop_size == 48
+    assert len(metrics(run)) == 11
 
 
 def test_a_papers_recipe_brings_its_schedule(tiny_data, khan_bundle, tmp_path):

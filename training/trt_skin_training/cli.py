@@ -10,7 +10,7 @@ import click
 from click.core import ParameterSource
 
 from trt_skin.bundle import CONTOUR, Bundle
-from trt_skin.cli.options import output_option, together
+from trt_skin.cli.options import data_options, output_option, together
 from trt_skin.errors import needs_extra
 from trt_skin_training.configs import (
     AFCF_SCHEDULE,
@@ -47,6 +47,7 @@ def run_options(epochs: int, batch_size: int, rate: float) -> Callable[[Any], An
     """The options that both trainers take, with one's defaults."""
     return together(
         DATA,
+        data_options,
         output_option("Folder for the checkpoints and metrics.jsonl.", required=True),
         click.option("--epochs", type=POSITIVE, default=epochs),
         click.option("--batch-size", type=click.IntRange(min=2), default=batch_size),
@@ -97,18 +98,19 @@ def start(presets: Mapping[str, Config], options: dict[str, Any]) -> None:
     foreign += ["paper_recipe"] * (preset == "khan" and options.get("paper_recipe", False))
     if foreign:
         raise click.UsageError(f"The {preset} preset has no --{foreign[0].replace('_', '-')}.")
-    config = replace(presets[preset], **shape)
 
     source = click.get_current_context().get_parameter_source
     unset = {name for name in options if source(name) is ParameterSource.DEFAULT}
     if preset == "khan" or options.get("paper_recipe"):
-        schedule = KHAN_SCHEDULES[config.kind] if preset == "khan" else AFCF_SCHEDULE
+        schedule = KHAN_SCHEDULES[presets[preset].kind] if preset == "khan" else AFCF_SCHEDULE
         options |= {name: value for name, value in asdict(schedule).items() if name in unset}
     if options["init"] and "learning_rate" in unset:
         options["learning_rate"] /= 5
     with needs_extra("train"):
         from trt_skin_training.train import runs
-    runs.train(config, new_length="epochs" not in unset, **options)
+    base = presets[preset]
+    base = runs.resumed_config(base, options["output"]) if options["resume"] else base
+    runs.train(replace(base, **shape), new_length="epochs" not in unset, **options)
 
 
 def _preset_of(init: str | None) -> str:

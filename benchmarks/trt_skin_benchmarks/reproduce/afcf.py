@@ -7,9 +7,9 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 
+from trt_skin_benchmarks.report import Table
 from trt_skin_benchmarks.reproduce.scores import mask_counts, percent, with_interval
 from trt_skin_benchmarks.reproduce.study import Study, fingerprint, weights_digest
-from trt_skin_benchmarks.tables import Table
 from trt_skin_training.configs import Schedule, SegmenterConfig
 from trt_skin_training.data.dataset import load_for_training, select
 from trt_skin_training.devices import as_batch

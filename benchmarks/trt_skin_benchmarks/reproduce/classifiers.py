@@ -6,20 +6,18 @@ from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
+from scipy.linalg import solve
+from scipy.special import expit
 from sklearn.exceptions import ConvergenceWarning
 from sklearn.linear_model import LogisticRegression, RidgeClassifier
 from sklearn.multiclass import OneVsRestClassifier
 from sklearn.naive_bayes import GaussianNB
 from sklearn.neighbors import KNeighborsClassifier
 from sklearn.svm import SVC
-from torch import Tensor
-from torch.nn import functional as F
 
 from trt_skin_training.head.features import Features
-from trt_skin_training.head.kelm import exact_beta
-from trt_skin_training.networks.head import direction, rbf
+from trt_skin_training.head.weights import direction, rbf
 
 Labels = NDArray[np.int64]
 
@@ -32,13 +30,13 @@ class Problem:
     """Training and new rows, each feature standardised and each row then of unit length."""
 
     def __init__(self, train: Features, new: Features) -> None:
-        centre, spread = train.values.mean(0), train.values.std(0)
+        centre, spread = train.values.mean(0), train.values.std(0, ddof=1)
         spread = spread + 1e-3 * spread.mean()
         self.x, self.new = (direction((each.values - centre) / spread) for each in (train, new))
         self.labels = train.labels
 
     @cached_property
-    def kernels(self) -> tuple[Tensor, Tensor]:
+    def kernels(self) -> tuple[NDArray, NDArray]:
         return rbf(self.x, self.x, GAMMA), rbf(self.new, self.x, GAMMA)
 
 
@@ -48,19 +46,25 @@ def naive_bayes(p: Problem, _: float) -> Labels:
 
 def elm(p: Problem, c: float) -> Labels:
     """A random hidden layer that is never trained, under ridge regression."""
-    random = torch.Generator().manual_seed(0)
-    weights, bias = torch.randn(p.x.shape[1] + 1, HIDDEN, generator=random).tensor_split([-1])
-    x, new = (torch.sigmoid(rows @ weights + bias).numpy() for rows in (p.x, p.new))
-    return RidgeClassifier(1 / c).fit(x, p.labels.numpy()).predict(new)
+    layer = np.random.default_rng(0).standard_normal((p.x.shape[1] + 1, HIDDEN), np.float32)
+    x, new = (expit(rows @ layer[:-1] + layer[-1]) for rows in (p.x, p.new))
+    return RidgeClassifier(1 / c).fit(x, p.labels).predict(new)
+
+
+def exact_beta(omega: NDArray, targets: NDArray, c: float) -> NDArray:
+    """The paper's `β = (I/C + Ω)⁻¹ T`, in the memory and time that 20,000 images allow."""
+    system = omega.copy()
+    system.flat[:: len(system) + 1] += 1 / c
+    return solve(system.T, targets.astype(omega.dtype), assume_a="pos", overwrite_a=True)
 
 
 def kelm(p: Problem, c: float) -> Labels:
     omega, kernel = p.kernels
-    return (kernel @ exact_beta(omega, F.one_hot(p.labels), c)).argmax(1).numpy()
+    return (kernel @ exact_beta(omega, np.eye(p.labels.max() + 1)[p.labels], c)).argmax(1)
 
 
 def svm(p: Problem, c: float) -> Labels:
-    omega, kernel = (each.double().numpy() for each in p.kernels)
+    omega, kernel = (each.astype(np.float64) for each in p.kernels)
     return OneVsRestClassifier(SVC(C=c, kernel="precomputed")).fit(omega, p.labels).predict(kernel)
 
 
@@ -70,11 +74,7 @@ def knn(p: Problem, _: float) -> Labels:
 
 def softmax(p: Problem, c: float) -> Labels:
     with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-        return (
-            LogisticRegression(alpha=1 / c)
-            .fit(p.x.numpy(), p.labels.numpy())
-            .predict(p.new.numpy())
-        )
+        return LogisticRegression(alpha=1 / c).fit(p.x, p.labels).predict(p.new)
 
 
 @dataclass(frozen=True)
@@ -100,7 +100,7 @@ def predictions(train: Features, new: Features, names: Sequence[str]) -> Labels:
 
     def predict(classifier: Classifier) -> Labels:
         def right(c: float) -> int:
-            return int(np.sum(classifier.predict(trial, c) == score.labels.numpy()))
+            return int(np.sum(classifier.predict(trial, c) == score.labels))
 
         return classifier.predict(problem, max(classifier.settings, key=right, default=0))
 

@@ -4,20 +4,17 @@ from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
+from trt_skin_benchmarks.report import Table
 from trt_skin_benchmarks.reproduce.classifiers import CLASSIFIERS, predictions
 from trt_skin_benchmarks.reproduce.scores import percent, with_interval
 from trt_skin_benchmarks.reproduce.stages import Stages
 from trt_skin_benchmarks.reproduce.study import log
-from trt_skin_benchmarks.tables import Table
 from trt_skin_training.evaluation.figures import balanced_accuracy
 from trt_skin_training.head.features import Features
-from trt_skin_training.head.selection import columns_of
-from trt_skin_training.head.selection.mmca import mmca
-from trt_skin_training.head.selection.moths import moth_flame
+from trt_skin_training.head.moths import moth_flame
+from trt_skin_training.head.selection import Columns, columns_of, mmca
 
 
 class Experiment:
@@ -27,15 +24,15 @@ class Experiment:
         self._study, self._key, self.train, self.new = stages.study, [stages.key, name], train, new
         self.parts = list(zip(stages.config.backbones, columns_of(stages.sizes), strict=True))
 
-    def selected(self, part: Tensor, improved: bool) -> Tensor:
+    def selected(self, part: Columns, improved: bool) -> Columns:
         def search() -> NDArray:
             log.info("%s on %d features", "IMFO" if improved else "MFO", len(part))
-            return part[moth_flame(self.train.columns(part), improved)].numpy()
+            return part[moth_flame(self.train.columns(part), improved)]
 
         key = [self._key, part.tolist(), improved]
-        return torch.from_numpy(self._study.array("selection", key, search))
+        return self._study.array("selection", key, search)
 
-    def right(self, columns: Tensor, classifiers: Sequence[str]) -> NDArray[np.bool_]:
+    def right(self, columns: Columns, classifiers: Sequence[str]) -> NDArray[np.bool_]:
         """Whether each classifier is right about each new image."""
 
         def classify() -> NDArray:
@@ -43,7 +40,7 @@ class Experiment:
             return predictions(self.train.columns(columns), self.new.columns(columns), classifiers)
 
         key = [self._key, columns.tolist(), list(classifiers), self.new.groups.tolist()]
-        return self._study.array("labels", key, classify) == self.new.labels.numpy()
+        return self._study.array("labels", key, classify) == self.new.labels
 
 
 def classification(stages: Stages) -> Iterator[Table]:
@@ -51,10 +48,10 @@ def classification(stages: Stages) -> Iterator[Table]:
     (_, train), (_, new) = stages.features("train"), stages.features(stages.study.split)
     experiment, rng = Experiment(stages, "train", train, new), np.random.default_rng(0)
 
-    def at_random(part: Tensor, like: Tensor) -> Tensor:
+    def at_random(part: Columns, like: Columns) -> Columns:
         return part[np.sort(rng.choice(len(part), len(like), replace=False))]
 
-    sets: dict[str, Tensor] = {}
+    sets: dict[str, Columns] = {}
     kept, pairs = [], []
     for name, part in experiment.parts:
         kept.append(experiment.selected(part, improved=True))
@@ -62,15 +59,15 @@ def classification(stages: Stages) -> Iterator[Table]:
         sets |= {f"{name}, IMFO": kept[-1], f"{name}, random": at_random(part, kept[-1])}
         pairs += [(f"{name}, IMFO", other) for other in (name, f"{name}, MFO", f"{name}, random")]
     if len(kept) > 1:
-        everything, fused = torch.arange(sum(stages.sizes)), mmca(train.values, *kept)
-        sets |= {"Joined": everything, "Joined, IMFO": torch.cat(kept)}
+        everything, fused = np.arange(sum(stages.sizes)), mmca(train.values, *kept)
+        sets |= {"Joined": everything, "Joined, IMFO": np.concatenate(kept)}
         sets |= {"Fused: IMFO and MMCA": fused, "Joined, random": at_random(everything, fused)}
         plain = [sets[f"{name}, MFO"] for name, _ in experiment.parts]
         sets |= {"Fused: MFO and MMCA": mmca(train.values, *plain)}
         others = ("Joined", "Joined, IMFO", "Joined, random", "Fused: MFO and MMCA")
         pairs += [("Fused: IMFO and MMCA", other) for other in others]
 
-    names, true = list(CLASSIFIERS), new.labels.numpy()
+    names, true = list(CLASSIFIERS), new.labels
     right = {name: experiment.right(columns, names) for name, columns in sets.items()}
     rows = [
         [name, str(len(sets[name]))]
@@ -104,7 +101,7 @@ def leakage(stages: Stages) -> Table:
         (right,) = experiment.right(mmca(train.values, *kept), ["KELM"])
         seen = [np.isin(each[~first], each[first]).mean() for each in (images, pool.groups)]
         accuracy = with_interval(right, pool.groups[~first])
-        balanced = balanced_accuracy(right, experiment.new.labels.numpy())
+        balanced = balanced_accuracy(right, experiment.new.labels)
         rows.append([name, *map(percent, seen), accuracy, percent(balanced)])
     header = ["Image seen in training", "Lesion seen", "Accuracy", "Balanced accuracy"]
     return Table([f"50/50 split of {len(pool)} balanced images, %", *header], rows)

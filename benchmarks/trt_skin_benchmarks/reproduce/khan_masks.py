@@ -6,10 +6,10 @@ from functools import partial
 import numpy as np
 
 from trt_skin.backends.base import Floats, Frame
+from trt_skin_benchmarks.report import Table
 from trt_skin_benchmarks.reproduce.scores import mask_counts, percent, with_interval
 from trt_skin_benchmarks.reproduce.stages import Saliency, Stages
 from trt_skin_benchmarks.reproduce.study import fingerprint
-from trt_skin_benchmarks.tables import Table
 from trt_skin_training.data.dataset import Dataset, select
 from trt_skin_training.evaluation.overlap import overlap
 

@@ -1,12 +1,79 @@
-"""Joining the extractor's graph and the head's into the one that a bundle stores."""
+"""A bundle's graph: the head as ONNX nodes, joined to the networks that give its features."""
 
 import numpy as np
 import onnx
 from onnx import TensorProto, helper, numpy_helper
 
 from trt_skin.backends.base import Outputs
-from trt_skin.graph.editing import prune, replace_all
-from trt_skin_export.graph.trace import EXTRACTED
+from trt_skin.graph.editing import prune, replace_all, set_constant
+from trt_skin_training.head.weights import HeadWeights
+
+EXTRACTED = ("mask_logits", "box", "features")
+
+# The steps of `HeadWeights`.
+_ANSWERS = """
+    x = Sub(features, centre)
+    chosen = Gather<axis=1>(x, selected)
+    chosen_squares = Mul(chosen, chosen)
+    sum = ReduceSum(chosen_squares, by_row)
+    positive_sum = Max(sum, tiny)
+    length = Sqrt(positive_sum)
+    direction = Div(chosen, length)
+    cosines = MatMul(direction, landmarks_across)
+    gaps = Sub(cosines, one)
+    exponents = Mul(gaps, twice_gamma)
+    kernel = Exp(exponents)
+    scores = MatMul(kernel, beta)
+    logits = Add(scores, bias)
+    probabilities = Softmax<axis=1>(logits)
+
+    along = MatMul(x, axes)
+    axes_across = Transpose(axes)
+    explained = MatMul(along, axes_across)
+    rest = Sub(x, explained)
+    rest_squares = Mul(rest, rest)
+    across = ReduceSum(rest_squares, by_row)
+    along_squares = Mul(along, along)
+    squares = Concat<axis=1>(along_squares, across)
+    weighted = Mul(squares, precisions_per_feature)
+    distance = ReduceSum<keepdims=0>(weighted, by_row)
+    farness = Add(distance, one)
+"""
+_UNGATED = "familiarity = Div(one, farness)"
+_GATED = """
+    votes = Mul(x, gate)
+    vote = ReduceSum<keepdims=0>(votes, by_row)
+    gate_logits = Add(vote, gate_bias)
+    opening = Sigmoid(gate_logits)
+    familiarity = Div(opening, farness)
+"""
+
+
+def head_graph(head: HeadWeights) -> onnx.GraphProto:
+    """`features` → `probabilities` and `familiarity`, with every other name under `head/`."""
+    graph = onnx.parser.parse_graph(
+        f"head (float[batch, {len(head.centre)}] features) => "
+        f"(float[batch, {len(head.bias)}] probabilities, float[batch] familiarity) "
+        f"{{{_ANSWERS} {_UNGATED if head.gate is None else _GATED}}}"
+    )
+    public = {value.name for value in (*graph.input, *graph.output)}
+    for node in graph.node:
+        node.name = f"head/{node.op_type}_{node.output[0]}"
+        for names in (node.input, node.output):
+            names[:] = [name if name in public else f"head/{name}" for name in names]
+    constants = head.tensors() | {
+        "landmarks_across": head.landmarks.T,
+        "twice_gamma": 2 * head.gamma,
+        "precisions_per_feature": head.precisions / len(head.centre),
+        "one": np.ones(1, np.float32),
+        "tiny": np.full(1, 1e-12, np.float32),
+        "by_row": np.ones(1, np.int64),
+    }
+    for name, array in constants.items():
+        set_constant(graph, f"head/{name}", array)
+    prune(graph)
+    narrow_weights(graph)
+    return graph
 
 
 def narrow_weights(graph: onnx.GraphProto) -> None:
@@ -26,12 +93,12 @@ def narrow_weights(graph: onnx.GraphProto) -> None:
     replace_all(graph.node, [*casts, *graph.node])
 
 
-def with_head(extractor: onnx.ModelProto, head: onnx.ModelProto) -> onnx.ModelProto:
-    model = onnx.ModelProto()
+def with_head(extractor: onnx.ModelProto, weights: HeadWeights) -> onnx.ModelProto:
+    model, head = onnx.ModelProto(), head_graph(weights)
     model.CopyFrom(extractor)
-    model.graph.node.extend(head.graph.node)
-    model.graph.initializer.extend(head.graph.initializer)
-    _set_outputs(model.graph, [*extractor.graph.output, *head.graph.output], Outputs._fields)
+    model.graph.node.extend(head.node)
+    model.graph.initializer.extend(head.initializer)
+    _set_outputs(model.graph, [*extractor.graph.output, *head.output], Outputs._fields)
     del model.graph.value_info[:]
     onnx.checker.check_model(model, full_check=True)
     return model

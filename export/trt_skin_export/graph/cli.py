@@ -1,24 +1,53 @@
 """`trt-skin export` and `trt-skin refit`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 import click
 
 from trt_skin.bundle import Bundle
-from trt_skin.cli.options import output_option, together
+from trt_skin.cli.options import data_options, output_option, together
 from trt_skin.errors import needs_extra
-from trt_skin_training.cli import DATA, EXISTING, POSITIVE
+from trt_skin_training.cli import DATA, EXISTING, POSITIVE, show_progress
 from trt_skin_training.configs import FUSIONS, SELECTIONS
+
+RUN_HELP = "A run's folder, a checkpoint, a bundle or 'shipped'."
+FIGURES = {
+    "malignant_auc": "AUC of malignant",
+    "accuracy": "Accuracy",
+    "balanced_accuracy": "Balanced accuracy",
+}
+
+
+def _pairs(_: click.Context, __: click.Parameter, given: Sequence[str]) -> dict[str, str]:
+    if any("=" not in text for text in given):
+        raise click.BadParameter("give CLASS=TEXT.")
+    return dict(text.split("=", 1) for text in given)
+
 
 head_options = together(
     DATA,
+    data_options,
     output_option("Folder for the bundle.", required=True),
     click.option(
         "--malignant",
         multiple=True,
         metavar="CLASS",
         help="A malignant class, or 'none'; repeatable. Not needed for HAM10000's names.",
+    ),
+    click.option(
+        "--name",
+        "names",
+        multiple=True,
+        metavar="CLASS=TEXT",
+        callback=_pairs,
+        help="A class's full name, which people see; repeatable.",
+    ),
+    click.option(
+        "--public",
+        is_flag=True,
+        help="DATA is public, so its fingerprints stay in the bundle for good.",
     ),
     click.option("--terms", default="", help="The data's terms of use, to store in the bundle."),
     click.option(
@@ -41,10 +70,17 @@ head_options = together(
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--segmenter", required=True, type=EXISTING, help="A run's folder or a checkpoint.")
-@click.option("--classifier", required=True, type=EXISTING, help="A run's folder or a checkpoint.")
+@click.option("--segmenter", required=True, metavar="RUN", help=RUN_HELP)
+@click.option("--classifier", required=True, metavar="RUN", help=RUN_HELP)
+@click.option(
+    "--unfamiliar",
+    multiple=True,
+    metavar="DATA",
+    type=EXISTING,
+    help="Pictures of a kind to flag, such as ordinary close-ups; repeatable.",
+)
 @head_options
-def export(segmenter: Path, classifier: Path, **request: Any) -> None:
+def export(segmenter: str, classifier: str, unfamiliar: Sequence[Path], **request: Any) -> None:
     """Fit the KELM on DATA, and write both networks and that head as a bundle.
 
     Images with no label only widen what counts as familiar. Nothing is written unless the ONNX
@@ -54,24 +90,49 @@ def export(segmenter: Path, classifier: Path, **request: Any) -> None:
     Example:
       trt-skin export ham10000 --segmenter runs/segmenter --classifier runs/classifier -o bundle
     """
+    show_progress()
     with needs_extra("train"):
-        from trt_skin_export.graph import bundling
-    _report(bundling.export(segmenter, classifier, bundling.Request(**request)))
+        from trt_skin_export.graph import bundling, writer
+    _report(bundling.export(segmenter, classifier, unfamiliar, writer.Request(**request)))
 
 
 @click.command(context_settings={"show_default": True})
-@click.option("--model", type=EXISTING, help="The bundle to start from.  [default: the shipped]")
+@click.option("--model", metavar="BUNDLE", default="shipped", help="The bundle to start from.")
 @head_options
-def refit(model: Path | None, **request: Any) -> None:
-    """Keep a bundle's networks, and fit a new head to the labelled images in DATA.
+def refit(model: str, **request: Any) -> None:
+    """Keep a bundle's networks, and fit its head to the labelled images in DATA.
+
+    With the bundle's own classes it corrects the head, and with others it makes a new one.
 
     \b
     Example:
       trt-skin refit clinic/manifest.csv --malignant melanoma -o clinic-bundle
     """
-    with needs_extra("train"):
-        from trt_skin_export.graph import bundling
-    _report(bundling.refit(Bundle.open(model), bundling.Request(**request)))
+    show_progress()
+    with needs_extra("refit"):
+        from trt_skin_export.graph import refitting, writer
+    bundle = refitting.refit(Bundle.open(model), writer.Request(**request))
+    _compare(**bundle.metadata.training["head"]["cross_validation"])
+    _report(bundle)
+
+
+def _compare(images: int, folds: int, figures: dict[str, Any]) -> None:
+    def cell(name: str, sign: str = "") -> str:
+        if not (found := figures.get(name)):
+            return "-"
+        text = f"{found['value']:{sign}.3f}"
+        if found["low"] is not None:
+            text += f" ({found['low']:{sign}.3f} to {found['high']:{sign}.3f})"
+        return text
+
+    click.echo(f"On {images} images, in {folds} folds of whole groups, with 95% intervals:")
+    rows = [["", "Before", "Refitted", "Gain"]] + [
+        [title, cell(f"{name}.before"), cell(f"{name}.after"), cell(f"{name}.gain", "+")]
+        for name, title in FIGURES.items()
+        if f"{name}.after" in figures
+    ]
+    for row in rows:
+        click.echo("{:19}{:24}{:24}{}".format(*row))
 
 
 def _report(bundle: Bundle) -> None:
@@ -81,4 +142,4 @@ def _report(bundle: Bundle) -> None:
         f"Malignant: {', '.join(metadata.malignant) or 'none'}."
     )
     if metadata.malignant and metadata.thresholds.malignant is None:
-        click.echo("Too few malignant images were held out to set a threshold for 90% sensitivity.")
+        click.echo("Too few images are malignant to set a threshold, so `suspicious` stays empty.")

@@ -27,6 +27,9 @@ class FeatureExtractor:
         self._sessions = [cpu_session(graph.SerializeToString(), 1) for graph in graphs]
 
     def features(self, samples: Sequence[Sample], classes: list[str]) -> Features:
+        return Features.of(self.values(samples), samples, classes)
+
+    def values(self, samples: Sequence[Sample]) -> Floats:
         """The features of the predicted crops."""
 
         def extract(sample: Sample) -> Floats:
@@ -34,8 +37,7 @@ class FeatureExtractor:
 
         with ThreadPoolExecutor(core_count()) as pool:
             rows = pool.map(extract, samples)
-            values = np.array(list(tqdm(rows, "Features", len(samples), leave=False, disable=None)))
-        return Features.of(values, samples, classes)
+            return np.array(list(tqdm(rows, "Features", len(samples), leave=False, disable=None)))
 
     def ranges(self, samples: Sequence[Sample]) -> dict[str, list[float]]:
         """The span of each tensor that int8 quantises, over images from all through `samples`."""

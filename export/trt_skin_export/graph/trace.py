@@ -1,8 +1,6 @@
 """PyTorch modules → ONNX graphs whose node names say which part of the pipeline they are."""
 
 import ast
-import logging
-import warnings
 from collections.abc import Sequence
 
 import onnx
@@ -10,13 +8,11 @@ import torch
 from torch import Tensor, nn
 
 from trt_skin.backends.base import INPUT
+from trt_skin_export.graph.assemble import EXTRACTED
 from trt_skin_export.graph.farm import as_custom_node
-from trt_skin_training.networks.head import Head
 from trt_skin_training.networks.pipeline import Extractor, Segment
+from trt_skin_training.networks.portable import to_onnx
 
-OPSET = 18
-IR_VERSION = 10
-EXTRACTED = ("mask_logits", "box", "features")
 # `derive_graph` reads these prefixes to decide which nodes may leave fp32.
 _PARTS = {"segmenter": "segmenter", "backbone": "backbone", "crop": "crop"}
 _PARTS |= dict.fromkeys(["host_mask", "guard", "box", "black_out", "sampling"], "box")
@@ -26,38 +22,18 @@ def trace_extractor(extractor: Extractor) -> onnx.ModelProto:
     size = extractor.backbone.config.frame_size
     frames = torch.zeros(2, size, size, 3 if extractor.host_mask is None else 4, dtype=torch.uint8)
     with as_custom_node(extractor):
-        return _trace(extractor, frames, INPUT, EXTRACTED, "input")
+        return _trace(extractor, frames, EXTRACTED)
 
 
 def trace_segment(segment: Segment) -> onnx.ModelProto:
     size = segment.segmenter.config.frame_size
     frames = torch.zeros(2, size, size, 3, dtype=torch.uint8)
-    return _trace(segment, frames, INPUT, EXTRACTED[:1], "input")
+    return _trace(segment, frames, EXTRACTED[:1])
 
 
-def trace_head(head: Head) -> onnx.ModelProto:
-    features = torch.zeros(2, len(head.centre))
-    return _trace(head, features, "features", ("probabilities", "familiarity"), "head")
-
-
-def _trace(
-    module: nn.Module, example: Tensor, source: str, outputs: Sequence[str], part: str
-) -> onnx.ModelProto:
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore", category=FutureWarning):
-        program = torch.onnx.export(
-            module.eval(),
-            (example,),
-            input_names=[source],
-            output_names=outputs,
-            dynamic_shapes=({0: torch.export.Dim("batch")},),
-            opset_version=OPSET,
-            verbose=False,
-        )
-    assert program is not None
-    model = program.model_proto
-    model.ir_version = IR_VERSION
-    _rename(model.graph, part, keep={source, *outputs})
+def _trace(module: nn.Module, example: Tensor, outputs: Sequence[str]) -> onnx.ModelProto:
+    model = to_onnx(module, example, INPUT, outputs)
+    _rename(model.graph, "input", keep={INPUT, *outputs})
     return model
 
 

@@ -1,6 +1,7 @@
 import csv
 import json
 import shutil
+import subprocess
 import sys
 
 import numpy as np
@@ -10,9 +11,9 @@ from PIL import Image
 from safetensors.numpy import load_file
 
 import trt_skin as api
-from tests.tiny import trt_skin
+from tests.tiny import TINY_CLASSIFIER, trt_skin
 from trt_skin.bundle import Bundle
-from trt_skin_export.graph import bundling
+from trt_skin_export.graph import bundling, refitting
 
 
 @pytest.fixture(params=["tiny", "shipped"])
@@ -92,20 +93,65 @@ def test_refit_takes_a_clinics_own_classes_and_keeps_the_masks(tiny_data, tiny_b
     assert "already holds a bundle" in trt_skin(*command, status=2)
 
 
-def test_a_graph_that_disagrees_with_pytorch_is_not_written(
-    tiny_data, tiny_bundle, tmp_path, monkeypatch
+def test_refit_needs_no_pytorch_and_keeps_the_classes_that_a_clinic_lacks(
+    tiny_data, tiny_bundle, tmp_path
 ):
-    def swap_q_and_v(model):
+    manifest = tiny_data.with_name("no-vasc.csv")
+    rows = tiny_data.read_text().replace("MEL", "melanoma").splitlines(keepends=True)
+    manifest.write_text("".join(row for row in rows if "VASC" not in row))
+    script = "import sys; sys.modules['torch'] = None; from trt_skin.cli.main import main; main()"
+    command = ("refit", manifest, "--model", tiny_bundle.folder, "-o", tmp_path / "new")
+    printed = subprocess.check_output([sys.executable, "-c", script, *command], text=True)
+    stored = Bundle.open(tmp_path / "new").metadata.training["head"]["cross_validation"]
+    assert stored["images"] == 48 and stored["figures"]["accuracy.after"]["value"] > 0.9
+    assert f"{stored['figures']['malignant_auc.before']['value']:.3f}" in printed
+    image = tiny_data.parent / "images/14.png"
+    with api.load(tmp_path / "new") as new, api.load(tmp_path / "new", backend="torch") as twin:
+        result = new.predict(image)
+        assert twin.predict(image).probabilities == pytest.approx(result.probabilities, abs=0.05)
+    assert (result.label, result.status) == ("VASC", "ok")
+
+
+def test_a_transformer_is_exported_beside_a_bundles_segmenter_with_a_gate(
+    tiny_data, tiny_bundle, tmp_path
+):
+    run, inverted = tmp_path / "run", tmp_path / "inverted"
+    trt_skin("train", "classifier", tiny_data, *TINY_CLASSIFIER, "--backbone=test_vit", "-o", run)
+    shutil.copytree(tiny_data.parent, inverted)
+    for path in inverted.glob("images/*"):
+        Image.fromarray(255 - np.array(Image.open(path))).save(path)
+    networks = ("--segmenter", tiny_bundle.folder, "--classifier", run, "--unfamiliar", inverted)
+    trt_skin("export", tiny_data, *networks, "--name=MEL=Mole cancer", "-o", tmp_path / "b")
+    with api.load(tmp_path / "b") as new, api.load(tiny_bundle.folder) as old:
+        image = tiny_data.parent / "images/9.png"
+        result = new.predict(image)
+        np.testing.assert_array_equal(result.mask, old.predict(image).mask)
+        assert new.predict(inverted / "images/9.png").status != "ok"
+        assert new.bundle.metadata.full_name("MEL") == "Mole cancer"
+    assert result.status == "ok"
+    assert result.label == max(result.probabilities, key=result.probabilities.get) == "MEL"
+
+
+@pytest.mark.parametrize(
+    ("command", "module", "name"),
+    [("export", bundling, "trace_extractor"), ("refit", refitting, "without_head")],
+)
+def test_a_graph_that_disagrees_with_the_model_is_not_written(
+    command, module, name, tiny_data, tiny_bundle, tmp_path, monkeypatch
+):
+    sound = getattr(module, name)
+
+    def swap_q_and_v(given):
+        model = sound(given)
         node = next(node for node in model.graph.node if node.domain)
         node.input[0], node.input[2] = node.input[2], node.input[0]
-        return without_head(model)
+        return model
 
-    without_head = bundling.without_head
-    monkeypatch.setattr(bundling, "without_head", swap_q_and_v)
-    printed = trt_skin(
-        "refit", tiny_data, "--model", tiny_bundle.folder, "-o", tmp_path / "b", status=2
-    )
-    assert "mask_logits differs from PyTorch's" in printed
+    monkeypatch.setattr(module, name, swap_q_and_v)
+    options = ("--segmenter", "--classifier") if command == "export" else ("--model",)
+    given = [f"{option}={tiny_bundle.folder}" for option in options]
+    printed = trt_skin(command, tiny_data, *given, "-o", tmp_path / "b", status=2)
+    assert "mask_logits differs from the model's" in printed
     assert list(tmp_path.iterdir()) == []
 
 
@@ -127,6 +173,10 @@ def test_a_damaged_or_later_bundle_is_refused_by_name(tiny_bundle, tmp_path):
         ({"format_version": 3}, "bundle format 3"),
         ({"label_weights": [1]}, r"model\.json is damaged"),
         ({"frame_size": 65}, r"model\.json is damaged"),
+        ({"mask_size": 2**40}, "a size is out of range"),
+        ({"classes": "ABC"}, "Expected `array`, got `str`"),
+        ({"curve": [[0.9]]}, "needs two numbers"),
+        ({"thresholds": fields["thresholds"] | {"malignant": float("nan")}}, "between 0 and 1"),
     ]:
         (folder / "model.json").write_text(json.dumps(fields | change))
         with pytest.raises(api.TrtSkinError, match=cause):

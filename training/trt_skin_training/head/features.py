@@ -4,9 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
-from torch import Tensor
 
 from trt_skin.errors import TrtSkinError
 from trt_skin_training.data.samples import Sample
@@ -14,32 +12,29 @@ from trt_skin_training.data.samples import Sample
 
 @dataclass(frozen=True)
 class Features:
-    values: Tensor  # [N, F]
-    labels: Tensor  # [N]: a class's index, or -1 for an image that only shows what is familiar
+    values: NDArray[np.float32]  # [N, F]
+    labels: NDArray[np.int64]  # [N]: a class's index, or -1 if it only shows what is familiar
     groups: NDArray  # [N]: the same for images of one lesion
     copies: NDArray[np.bool_]  # [N]: a flipped copy, which may be fitted on but is never counted
+    sets: NDArray  # [N]: the name of its data set
 
     @classmethod
     def of(cls, values: NDArray, samples: Sequence[Sample], classes: list[str]) -> "Features":
         labels = [classes.index(sample.label) if sample.label else -1 for sample in samples]
         groups = np.array([sample.group for sample in samples])
         copies = np.array([sample.view > 0 for sample in samples])
-        return cls(torch.from_numpy(values).float(), torch.tensor(labels), groups, copies)
+        sets = np.array([sample.dataset for sample in samples])
+        return cls(values.astype(np.float32), np.array(labels), groups, copies, sets)
 
     def __len__(self) -> int:
         return len(self.labels)
 
-    def __getitem__(self, rows: Tensor | NDArray) -> "Features":
-        at = np.asarray(rows)
-        return Features(self.values[rows], self.labels[rows], self.groups[at], self.copies[at])
+    def __getitem__(self, rows: NDArray) -> "Features":
+        return Features(*(column[rows] for column in vars(self).values()))
 
     def __add__(self, other: "Features") -> "Features":
-        return Features(
-            torch.cat([self.values, other.values]),
-            torch.cat([self.labels, other.labels]),
-            np.concatenate([self.groups, other.groups]),
-            np.concatenate([self.copies, other.copies]),
-        )
+        pairs = zip(vars(self).values(), vars(other).values(), strict=True)
+        return Features(*map(np.concatenate, pairs))
 
     def labelled(self) -> "Features":
         return self[self.labels >= 0]
@@ -47,7 +42,7 @@ class Features:
     def originals(self) -> "Features":
         return self[~self.copies]
 
-    def columns(self, chosen: Tensor) -> "Features":
+    def columns(self, chosen: NDArray) -> "Features":
         return replace(self, values=self.values[:, chosen])
 
     def trial(self, fitted: int, scored: int) -> "tuple[Features, Features]":
@@ -55,7 +50,7 @@ class Features:
 
         The first holds each class.
         """
-        rng, labels = np.random.default_rng(0), self.labels.numpy()
+        rng, labels = np.random.default_rng(0), self.labels
         names, member = np.unique(self.groups, return_inverse=True)
         to_fit = rng.permutation(len(names)) < len(names) / 2
         order = rng.permutation(len(self))

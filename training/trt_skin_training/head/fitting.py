@@ -1,148 +1,201 @@
-"""Fitting the head on features: selection, the KELM, calibration and thresholds."""
+"""Fitting the head on features: the KELM, its calibration and the thresholds."""
 
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from itertools import product
 
 import numpy as np
-import torch
-from torch import Tensor
-from torch.nn import functional as F
+from numpy.typing import NDArray
 
 from trt_skin.bundle import Thresholds
-from trt_skin_training.data.mixes import balanced, draw_epoch
+from trt_skin_training.data.mixes import Mixes, balanced, draw_epoch
+from trt_skin_training.evaluation.operating_points import threshold_for
+from trt_skin_training.head import familiarity
 from trt_skin_training.head.features import Features
-from trt_skin_training.head.kelm import Kelm
+from trt_skin_training.head.kelm import Kelm, calibrate, log_losses
 from trt_skin_training.head.selection import Selection
-from trt_skin_training.networks.head import Head, direction, rbf
+from trt_skin_training.head.weights import HeadWeights, direction, rbf, softmax
 
 GAMMAS, CS = (0.06, 0.25, 1.0), (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
-AXES = 256
-UNFAMILIAR_SHARE = 0.012  # of validation images
-MOST_WEIGHT = 5.0  # or a rare benign class at 5% would outvote a far likelier melanoma
 LESION_AREA = 0.001
-MALIGNANT_SENSITIVITY = 0.9
-LEAST_MALIGNANT = 10  # fewer images cannot show where 90% lies
+SENSITIVITY = 0.9  # that the default threshold is set for
+LEAST_MALIGNANT = 10  # fewer images cannot show where that lies
+UNSEEN_MARGIN = 1.0  # on a threshold's odds, for a model that is meant for many clinics
+ABSENT = -30.0  # the offset to the logit of a class that the images lack
+
+Setting = tuple[float, float]  # gamma and C
+
+
+@dataclass(frozen=True)
+class Plan:
+    """What the user chose."""
+
+    classes: int
+    malignant: list[int]
+    select: Selection
+    landmarks: int
 
 
 @dataclass(frozen=True)
 class Fit:
-    head: Head
-    label_weights: list[float]
+    head: HeadWeights
     thresholds: Thresholds
+    curve: list[list[float]]
     settings: dict[str, float]
+    mix: NDArray  # of the classes, which the probabilities assume
 
 
 class Solution:
-    """All that follows from training features alone, for every setting of the KELM."""
+    """The KELMs that follow from labelled features, for every setting.
 
-    def __init__(self, train: Features, classes: int, select: Selection, landmarks: int) -> None:
-        known = train.labelled()
-        centre, selected = train.values.mean(0), select(known)
-        x = direction((known.values - centre)[:, selected])
-        share = balanced(known.labels.tolist(), 0.5)
-        chosen = np.unique(draw_epoch(share, landmarks, np.random.default_rng(0)))
-        marks = (x if len(x) <= landmarks else x[chosen]).half().float()
-        targets, weights = F.one_hot(known.labels, classes), torch.from_numpy(share * len(x))
-        self.kelms = {
-            g: Kelm(rbf(x, marks, g), rbf(marks, marks, g), targets, weights) for g in GAMMAS
+    With a `start`, they learn what that head gets wrong among the classes that are present.
+    """
+
+    def __init__(self, known: Features, plan: Plan, centre: NDArray, start: HeadWeights | None):
+        self.centre, self.start = centre, start
+        self.selected = plan.select(known) if start is None else start.selected
+        x = self._directions(known)
+        share = balanced(known.labels, 0.5)
+        chosen = np.unique(draw_epoch(share, plan.landmarks, np.random.default_rng(0)))
+        marks = x if len(x) <= plan.landmarks else x[chosen]
+        self.landmarks = marks = marks.astype(np.float16).astype(np.float32)
+        targets = np.eye(plan.classes)[known.labels]
+        if start is not None:
+            targets -= softmax(start.logits(known.values) + ABSENT * ~targets.any(0))
+        self._kelms = {
+            g: Kelm(rbf(x, marks, g), rbf(marks, marks, g), targets, share * len(x))
+            for g in (GAMMAS if start is None else start.gamma.tolist())
         }
-        self.tensors = {"centre": centre, "selected": selected, "landmarks": marks}
-        self.tensors |= principal_axes(train.values)
 
-    def head(self, gamma: float, c: float, scale: float = 1, bias: Tensor | None = None) -> Head:
-        beta = self.kelms[gamma].beta(c) * scale
-        bias = torch.zeros(beta.shape[1]) if bias is None else bias
-        return Head({**self.tensors, "gamma": torch.tensor([gamma]), "beta": beta, "bias": bias})
+    def _directions(self, features: Features) -> NDArray:
+        return direction((features.values - self.centre)[:, self.selected])
+
+    def scores(self, features: Features) -> dict[Setting, NDArray]:
+        """For each setting, [terms, N, classes]: the KELM's scores, and the start's logits."""
+        x = self._directions(features)
+        kernels = {gamma: rbf(x, self.landmarks, gamma) for gamma in self._kelms}
+        before = [] if self.start is None else [self.start.logits(features.values)]
+        return {
+            (gamma, c): np.array([kernels[gamma] @ self._kelms[gamma].beta(c), *before])
+            for gamma, c in product(self._kelms, CS)
+        }
+
+    def tensors(self, choice: "Choice") -> dict[str, NDArray]:
+        (gamma, c), scales = choice.setting, choice.scales
+        marks, beta, bias = self.landmarks, scales[0] * self._kelms[gamma].beta(c), choice.bias
+        if (start := self.start) is not None:
+            marks = np.concatenate([start.landmarks, marks])
+            beta = np.concatenate([scales[1] * start.beta, beta])
+            bias = bias + scales[1] * start.bias
+        floats = {"landmarks": marks, "gamma": [gamma], "beta": beta, "bias": bias}
+        tensors = {name: np.asarray(array, np.float32) for name, array in floats.items()}
+        return {"centre": self.centre, "selected": self.selected, **tensors}
 
 
-def fit_head(
-    train: Features,
-    val: Features,
-    malignant: list[int],
-    select: Selection,
-    landmarks: int,
-    folds: Tensor | None = None,
-) -> Fit:
+@dataclass(frozen=True)
+class Choice:
+    """A setting of the KELM, with its calibration."""
+
+    setting: Setting
+    scales: NDArray
+    bias: NDArray
+
+    def logits(self, scores: dict[Setting, NDArray]) -> NDArray:
+        return np.tensordot(self.scales, scores[self.setting], 1) + self.bias
+
+
+def choose(scores: dict[Setting, NDArray], labels: NDArray, offsets: NDArray) -> Choice:
+    """The choice under which held-out images are likeliest, with rare classes counting more."""
+    worth, choices = balanced(labels, 0.5), []
+    for setting, terms in scores.items():
+        # A correction is assumed to be needless until the images show otherwise.
+        expected, firmness = ([5.0], 1.0) if len(terms) == 1 else ([0.0, 1.0], 0.5)
+        choices.append(Choice(setting, *calibrate(terms, labels, offsets, expected, firmness)))
+    return min(choices, key=lambda c: log_losses(c.logits(scores) + offsets, labels) @ worth)
+
+
+def assumed_mix(known: Features, held: Features, classes: int) -> tuple[NDArray, NDArray]:
+    """The mix that the probabilities assume, and the offsets from it for the `held` images' sets.
+
+    It goes by the square root of each class's count, so that the most probable class is a label
+    that neither ignores rare diagnoses nor runs after them.
+    """
+    mixes = Mixes(known.sets, known.labels, np.ones(len(known)), classes)
+    mix = np.sqrt(mixes.pooled) / np.sqrt(mixes.pooled).sum()
+    with np.errstate(invalid="ignore"):
+        return mix, np.nan_to_num(mixes.offsets(held.sets, mix), nan=ABSENT)
+
+
+def fit_head(train: Features, val: Features, plan: Plan, strange: Sequence[NDArray] = ()) -> Fit:
     """Solve on `train`, and choose the KELM's settings, calibration and thresholds on `val`.
 
-    With `folds`, a fold for each image of both, they are chosen by cross-validation instead.
+    `strange` is the features of pictures to flag as unfamiliar: some to fit on, some held out.
     """
-    counts = train.originals().labelled().labels.bincount()
-    solve = partial(Solution, classes=len(counts), select=select, landmarks=landmarks)
-    final, both = solve(train), train + val
-    trials = [(final, val)]
-    if folds is not None:
-        trials = [
-            (solve(both[folds != fold]), both[folds == fold].originals()) for fold in folds.unique()
-        ]
-    labels = torch.cat([held.labelled().labels for _, held in trials])
-    worth = torch.from_numpy(balanced(labels.tolist(), 0.5)).float()
-
-    candidates = []
-    for gamma, c in product(GAMMAS, CS):
-        scores = torch.cat([s.head(gamma, c).scores(held.labelled().values) for s, held in trials])
-        scale, bias = calibrate(scores, labels)
-        loss = F.cross_entropy(scores * scale + bias, labels, reduction="none") @ worth
-        candidates.append((float(loss), gamma, c, scale, bias, scores))
-    _, gamma, c, scale, bias, scores = min(candidates, key=lambda candidate: candidate[0])
-
-    p = (scores * scale + bias).softmax(1)
-    familiarity = torch.cat([s.head(gamma, c).familiarity(held.values) for s, held in trials])
-    thresholds = Thresholds(
-        LESION_AREA, familiarity_threshold(familiarity), malignant_threshold(p, labels, malignant)
-    )
-    weights = label_weights(counts).tolist()
-    return Fit(final.head(gamma, c, scale, bias), weights, thresholds, {"gamma": gamma, "c": c})
+    known, held = train.labelled(), val.labelled()
+    solution = Solution(known, plan, train.values.mean(0), None)
+    mix, offsets = assumed_mix(known.originals(), held, plan.classes)
+    choice = choose(solution.scores(held), held.labels, offsets)
+    head = HeadWeights(**solution.tensors(choice), **familiarity.gaussian_around(train.values))
+    least = familiarity.least_familiar(head.nearness(val.values))
+    if strange:
+        head = familiarity.gated(head, least, train.values, *strange)
+    curve = operating_curve(softmax(head.logits(held.values)), held, plan.malignant)
+    return _fit(head, least, curve, choice, mix)
 
 
-def calibrate(scores: Tensor, labels: Tensor) -> tuple[float, Tensor]:
-    """The one scale and the bias for each class under which softmax fits `labels` best.
+def refit_head(
+    base: HeadWeights, least: float, clinic: Features, folds: NDArray, plan: Plan, continued: bool
+) -> tuple[Fit, NDArray]:
+    """A head for a clinic's images, and cross-validated probabilities for the labelled originals.
 
-    A weak prior keeps both finite when a small `val` is classified perfectly, or lacks a class.
+    It corrects `base` if `continued`, and else replaces it. `least` is `base`'s threshold of
+    familiarity. An image's fold has no part in the KELM or the calibration that scores it.
     """
-    start = torch.zeros(scores.shape[1] + 1)
-    start[0] = 5.0
-    parameters = start.clone().requires_grad_()
-    optimizer = torch.optim.LBFGS([parameters], max_iter=50, line_search_fn="strong_wolfe")
+    head = familiarity.widened(base, least, clinic, folds % 2 == 0)
+    known, folds = clinic.labelled(), folds[clinic.labels >= 0]
+    held, held_folds = known.originals(), folds[~known.copies]
 
-    def loss() -> Tensor:
-        optimizer.zero_grad()
-        fit = F.cross_entropy(scores * parameters[0] + parameters[1:], labels, reduction="sum")
-        total = (fit + 0.5 * (parameters - start).square().sum()) / len(labels)
-        total.backward()
-        return total
+    def solve(rows: Features) -> Solution:
+        return Solution(rows, plan, base.centre, base if continued else None)
 
-    optimizer.step(loss)
-    return parameters[0].item(), parameters[1:].detach()
+    scores: dict[Setting, NDArray] = {}
+    for fold in np.unique(held_folds):
+        rows = held_folds == fold
+        for setting, terms in solve(known[folds != fold]).scores(held[rows]).items():
+            whole = scores.setdefault(setting, np.zeros((len(terms), len(held), plan.classes)))
+            whole[:, rows] = terms
+    mix, offsets = assumed_mix(held, held, plan.classes)
+    unseen = np.zeros((len(held), plan.classes))
+    for fold in np.unique(held_folds):
+        rest = held_folds != fold
+        others = {setting: terms[:, rest] for setting, terms in scores.items()}
+        unseen[~rest] = choose(others, held.labels[rest], offsets[rest]).logits(scores)[~rest]
+    choice = choose(scores, held.labels, offsets)
+    head = replace(head, **solve(known).tensors(choice))
+    curve = operating_curve(softmax(choice.logits(scores)), held, plan.malignant)
+    return _fit(head, least, curve, choice, mix), softmax(unseen)
 
 
-def label_weights(counts: Tensor) -> Tensor:
-    """The Bayes rule for plain accuracy plus twice the balanced accuracy.
+def _fit(
+    head: HeadWeights, least: float, curve: list[list[float]], choice: Choice, mix: NDArray
+) -> Fit:
+    thresholds = Thresholds(LESION_AREA, least, {s: t for s, t in curve}.get(SENSITIVITY))
+    return Fit(head, thresholds, curve, dict(zip(("gamma", "c"), choice.setting, strict=True)), mix)
 
-    A search on `val` would hang on the few images of the rarest class.
+
+def operating_curve(p: NDArray, held: Features, malignant: Sequence[int]) -> list[list[float]]:
+    """For each sensitivity from 0.5 to 0.99, the threshold that reaches it in every data set.
+
+    One threshold for the pooled images would follow the set with the most easy cases.
     """
-    weights = 1 + 2 * counts.sum() / (len(counts) * counts)
-    return (weights / weights.min()).clamp(max=MOST_WEIGHT)
-
-
-def familiarity_threshold(scores: Tensor) -> float:
-    low = float(scores.quantile(UNFAMILIAR_SHARE))
-    # Too few images do not show the tail, so the threshold goes as far below them again.
-    return low if len(scores) * UNFAMILIAR_SHARE > 2 else low * low / float(scores.median())
-
-
-def malignant_threshold(p: Tensor, labels: Tensor, malignant: list[int]) -> float | None:
-    scores = p[torch.isin(labels, torch.tensor(malignant))][:, malignant].sum(1)
+    sick = np.isin(held.labels, malignant)
+    scores, sets = p[sick][:, malignant].sum(1), held.sets[sick]
     if len(scores) < LEAST_MALIGNANT:
-        return None
-    return float(scores.quantile(1 - MALIGNANT_SENSITIVITY, interpolation="lower"))
-
-
-def principal_axes(values: Tensor) -> dict[str, Tensor]:
-    """A Gaussian with its own variance along each leading axis, and one variance for the rest."""
-    count = max(1, min(AXES, len(values) // 4, values.shape[1] // 2))
-    variances, axes = torch.linalg.eigh(values.T.double().cov())
-    variances = torch.cat([variances[-count:], variances[:-count].mean(0, keepdim=True)])
-    precisions = 1 / (variances + 1e-3 * variances.mean())
-    return {"axes": axes[:, -count:].half().float(), "precisions": precisions.float()}
+        return []
+    names, counts = np.unique(sets, return_counts=True)
+    groups = [scores[sets == name] for name in names[counts >= LEAST_MALIGNANT]] or [scores]
+    wanted = np.arange(50, 100)
+    lowest = np.array([min(1, *(threshold_for(g, percent) for g in groups)) for percent in wanted])
+    margin = UNSEEN_MARGIN if len(groups) > 1 else 1
+    lowest = lowest * margin / (1 - lowest * (1 - margin))
+    return np.column_stack([wanted / 100, lowest]).tolist()

@@ -1,7 +1,11 @@
-"""The kernel extreme learning machine, solved in closed form."""
+"""The kernel extreme learning machine, solved in closed form, and its calibration."""
 
-import torch
-from torch import Tensor
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+from trt_skin_training.head.weights import softmax
 
 
 class Kelm:
@@ -12,18 +16,54 @@ class Kelm:
     is the paper's `β = (W⁻¹/C + Ω)⁻¹ T`. Fewer landmarks give the reduced KELM.
     """
 
-    def __init__(self, kernel: Tensor, omega: Tensor, targets: Tensor, weights: Tensor) -> None:
-        weighted = kernel.double().T * weights.double()
-        self.gram, self.moments = weighted @ kernel.double(), weighted @ targets.double()
+    def __init__(self, kernel: NDArray, omega: NDArray, targets: NDArray, weights: NDArray) -> None:
+        weighted = kernel.T * weights.astype(np.float64)
+        self.gram, self.moments = weighted @ kernel, weighted @ targets
         # The jitter keeps near-identical landmarks from making the system singular.
-        self.omega = omega.double() + 1e-4 * torch.eye(len(omega), dtype=torch.float64)
+        self.omega = omega + 1e-4 * np.eye(len(omega))
 
-    def beta(self, c: float) -> Tensor:
-        return torch.linalg.solve(self.gram + self.omega / c, self.moments).float()
+    def beta(self, c: float) -> NDArray[np.float32]:
+        return np.linalg.solve(self.gram + self.omega / c, self.moments).astype(np.float32)
 
 
-def exact_beta(omega: Tensor, targets: Tensor, c: float) -> Tensor:
-    """The paper's `β = (I/C + Ω)⁻¹ T`, in the memory and time that 20,000 images allow."""
-    system = omega.clone()
-    system.diagonal().add_(1 / c)
-    return torch.cholesky_solve(targets.to(omega.dtype), torch.linalg.cholesky(system))
+def calibrate(
+    scores: Sequence[NDArray],
+    labels: NDArray,
+    offsets: NDArray,
+    expected: Sequence[float],
+    firmness: float = 1,
+) -> tuple[NDArray, NDArray]:
+    """A scale for each of `scores`, and a bias for each class, under which softmax fits `labels`.
+
+    `offsets` are added to the logits as they are. A prior of that `firmness` draws the scales to
+    `expected` and the biases to 0, which keeps them finite when few images are all classified well.
+    """
+    count, classes = offsets.shape
+    biases = np.broadcast_to(np.eye(classes), (count, classes, classes))
+    design = np.concatenate([np.stack(scores, axis=2), biases], axis=2)  # [N, classes, unknowns]
+    chosen = design[np.arange(count), labels]
+    start = found = np.array([*expected, *np.zeros(classes)])
+
+    def cost(unknowns: NDArray) -> float:
+        prior = firmness / 2 * np.square(unknowns - start).sum()
+        return log_losses(design @ unknowns + offsets, labels).sum() + prior
+
+    for _ in range(30):  # Newton's method
+        weighted = softmax(design @ found + offsets)[..., None] * design
+        mean = weighted.sum(1)
+        slope = (mean - chosen).sum(0) + firmness * (found - start)
+        curvature = np.tensordot(weighted, design, ((0, 1), (0, 1))) - mean.T @ mean
+        step, before = (
+            np.linalg.solve(curvature + firmness * np.eye(len(start)), slope),
+            cost(found),
+        )
+        while np.abs(step).max() > 1e-4 and cost(found - step) > before:
+            step /= 2
+        found = found - step
+        if np.abs(step).max() <= 1e-4:
+            break
+    return found[: len(scores)], found[len(scores) :]
+
+
+def log_losses(logits: NDArray, labels: NDArray) -> NDArray:
+    return np.logaddexp.reduce(logits, axis=1) - logits[np.arange(len(labels)), labels]

@@ -15,10 +15,10 @@ from trt_skin_training.configs import (
     SegmenterConfig,
     segmenter_config,
 )
+from trt_skin_training.head.weights import HeadWeights, softmax
 from trt_skin_training.networks.afcf import AFCFNet
 from trt_skin_training.networks.backbone import Backbone, make_backbone
 from trt_skin_training.networks.crop import BlackOut, BlankGuard, Box, Crop, Sampling
-from trt_skin_training.networks.head import Head
 from trt_skin_training.networks.saliency import HostMask, SaliencyNet
 
 Segmenter = AFCFNet | SaliencyNet
@@ -86,6 +86,19 @@ class Extractor(Graph):
             "segmenter": asdict(self.segmenter.config),
             "classifier": asdict(self.backbone.config),
         }
+
+
+class Head(nn.Module):
+    """Features → class probabilities and familiarity, by the tensors of `HeadWeights`."""
+
+    def __init__(self, tensors: dict[str, Tensor]) -> None:
+        super().__init__()
+        for name, tensor in tensors.items():
+            self.register_buffer(name, tensor.float() if tensor.is_floating_point() else tensor)
+
+    def forward(self, features: Tensor) -> tuple[Tensor, Tensor]:
+        head = HeadWeights(**dict(self.named_buffers()))
+        return softmax(head.logits(features, torch), torch), head.familiarity(features, torch)
 
 
 class Pipeline(Extractor):

@@ -6,7 +6,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from trt_skin_training.checkpoint import Tensors
 from trt_skin_training.networks.pretrained import Normalize
 
 INPUT_SCALE = 64.0  # a power of two, so that scaling pixels rounds nothing
@@ -54,14 +53,6 @@ def _absorb_norm(conv: Any, norm: Any) -> None:
     norm.running_mean *= scale
     norm.running_var *= scale**2
     norm.weight.copy_((norm.running_var + norm.eps).sqrt())
-
-
-def narrowed(tensors: Tensors) -> Tensors:
-    """The tensors in fp16, where that loses nothing."""
-    return {
-        name: t.half() if t.is_floating_point() and torch.equal(t.half().float(), t) else t
-        for name, t in tensors.items()
-    }
 
 
 def _fed_pairs(network: nn.Module, example: Tensor) -> list[tuple[Any, Any]]:

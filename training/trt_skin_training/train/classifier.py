@@ -55,11 +55,6 @@ class ClassifierTask(LabelTask):
         if consistency and self.config.flips:
             raise TrtSkinError("--flips allows no other augmentation: drop it or --consistency")
         size = self.config.crop_size
-        if not backbone.takes(size):
-            raise TrtSkinError(
-                f"{self.config.backbone} cannot take crops of {size}: give the --crop-size that "
-                "it was made for, often 224"
-            )
         self.growing = all(backbone.takes(growing_size(size, done)) for done in (0, 0.5))
         super().__init__(self.config, datasets, self.config.flips)
         self.recipe["consistency"] = consistency

@@ -8,20 +8,32 @@ import torch
 
 from trt_skin.bundle import Bundle
 from trt_skin.errors import TrtSkinError
-from trt_skin_training.checkpoint import LAST
+from trt_skin.outputs.rows import printable
+from trt_skin.sources.manifests import NO_GLOSSARY, Glossary
+from trt_skin_training.checkpoint import LAST, Checkpoint
 from trt_skin_training.configs import ClassifierConfig, Config, Schedule
+from trt_skin_training.data import seen
 from trt_skin_training.data.dataset import load_for_training
 from trt_skin_training.devices import choose_device, keep_freed_memory
 from trt_skin_training.networks.backbone import make_backbone
 from trt_skin_training.networks.pipeline import load_pipeline, make_segmenter
+from trt_skin_training.networks.portable import try_export
 from trt_skin_training.networks.pretrained import lighten_fine_tuning
 from trt_skin_training.networks.saliency import SaliencyNet
 from trt_skin_training.train.classifier import ClassifierTask
 from trt_skin_training.train.distillation import DistillationTask
-from trt_skin_training.train.loop import Task, Trainer
+from trt_skin_training.train.loop import Task, Trainer, log
 from trt_skin_training.train.saliency import SaliencyTask
 from trt_skin_training.train.segmenter import PaperSegmenterTask, SegmenterTask
 from trt_skin_training.train.teachers import Outliner, Teachers
+
+
+def resumed_config(preset: Config, output: Path) -> Config:
+    """A run keeps the shape that it began with, though a later release may change its preset."""
+    if not (output / LAST).exists():
+        return preset
+    saved = Checkpoint.read(output / LAST, preset.kind).config
+    return saved if type(saved) is type(preset) else preset
 
 
 def train(
@@ -29,6 +41,7 @@ def train(
     data: Sequence[Path],
     output: Path,
     *,
+    glossary: Glossary = NO_GLOSSARY,
     device: str | None = None,
     resume: bool = False,
     new_length: bool = False,
@@ -47,12 +60,20 @@ def train(
     if started and not resume:
         raise TrtSkinError(f"{output} already holds a run: pass --resume, or choose a new folder")
     schedule, where = Schedule(**settings), choose_device(device)
-    datasets = load_for_training(data)
+    bundle = Bundle.open(init) if init else None
+    classes = bundle.metadata.classes if bundle else []
+    if started:
+        classes = Checkpoint.read(output / LAST, config.kind).recipe.get("classes", classes)
+    elif not bundle:
+        try_export(config)
+    datasets = load_for_training(data, glossary, classes)
+    for dataset in datasets:
+        log.info("\n".join(map(printable, dataset.describe())))
     output.mkdir(parents=True, exist_ok=True)
+    seen.write(output, [], [bundle] if bundle else [])
     keep_freed_memory()
     torch.manual_seed(schedule.seed)
 
-    bundle = Bundle.open(init) if init else None
     start = load_pipeline(bundle).requires_grad_() if bundle else None
     download = pretrained and not started
     outlining = Bundle.open(outliner) if outliner else None
@@ -70,9 +91,8 @@ def train(
         if isinstance(network, SaliencyNet):
             task = SaliencyTask(network, datasets)
         else:
-            task = (PaperSegmenterTask if paper_recipe else SegmenterTask)(
-                network, datasets, outlines
-            )
+            kind = PaperSegmenterTask if paper_recipe else SegmenterTask
+            task = kind(network, datasets, outlines)
     if bundle or pretrained:
         lighten_fine_tuning(task.model, freeze)
     task.recipe["start"] = bundle.metadata.training if bundle else {"pretrained": pretrained}

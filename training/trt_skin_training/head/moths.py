@@ -6,12 +6,10 @@ A moth is a point with a coordinate for each feature. The flames are the best po
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
-import torch
 from numpy.typing import NDArray
 from scipy.special import entr, expit
 from sklearn.svm import SVC
 from threadpoolctl import threadpool_limits
-from torch import Tensor
 from tqdm import trange
 
 from trt_skin.system import core_count
@@ -32,9 +30,9 @@ class Fitness:
     def __init__(self, train: Features) -> None:
         fit, score = train.trial(FITTED, SCORED)
         values = (fit + score).values
-        values = (values - values.mean(0)) / values.std(0).clamp_min(1e-6)
-        self._columns = values.T.contiguous().numpy()
-        self._fitted, self._true = fit.labels.numpy(), score.labels.numpy()
+        values = (values - values.mean(0)) / values.std(0, ddof=1).clip(min=1e-6)
+        self._columns = np.ascontiguousarray(values.T)
+        self._fitted, self._true = fit.labels, score.labels
 
     def __call__(self, chosen: Chosen) -> float:
         return ERROR_WEIGHT * self.error(chosen) + (1 - ERROR_WEIGHT) * float(chosen.mean())
@@ -60,7 +58,7 @@ def switched_on(moths: Points, improved: bool) -> Chosen:
     return (p > gate) | (np.arange(p.shape[1]) == p.argmax(1, keepdims=True))
 
 
-def moth_flame(train: Features, improved: bool) -> Tensor:
+def moth_flame(train: Features, improved: bool) -> NDArray[np.int64]:
     """The features of the best flame. The same input gives the same ones on any number of cores."""
     fitness, rng = Fitness(train), np.random.default_rng(0)
     moths = rng.uniform(-REACH, REACH, (MOTHS, train.values.shape[1]))
@@ -82,4 +80,4 @@ def moth_flame(train: Features, improved: bool) -> Tensor:
                 w = (costs[0] / own)[:, None]
                 circled = w * circled + (1 - w) * flames[0]
             moths = (circled + spiral).clip(-REACH, REACH)
-    return torch.from_numpy(switched_on(flames[:1], improved)[0].nonzero()[0])
+    return switched_on(flames[:1], improved)[0].nonzero()[0]
