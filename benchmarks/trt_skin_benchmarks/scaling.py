@@ -23,10 +23,9 @@ from trt_skin.errors import TrtSkinError, needs_extra
 from trt_skin.files import write_atomically
 from trt_skin.outputs import layout
 from trt_skin.record.journal import journal_name, whole_lines
-from trt_skin_benchmarks import machine
-from trt_skin_benchmarks.process import COMMAND
-from trt_skin_benchmarks.timing import ratio
-from trt_skin_benchmarks.workloads import workloads
+from trt_skin_benchmarks.ours import COMMAND
+from trt_skin_benchmarks.report import describe_machine
+from trt_skin_benchmarks.trials import ratio, workloads
 
 with needs_extra("bench", SystemExit):
     import psutil
@@ -145,8 +144,8 @@ def measure(
     with tempfile.TemporaryDirectory() as scratch:
         workload = workloads(sources, Path(scratch))[0]
         distinct = len(workload.files)
-        passes = math.ceil(images / distinct)
-        folder, total = workload.folder(passes), passes * distinct
+        total = math.ceil(images / distinct) * distinct
+        folder = workload.folder(total)
         setting = {"images": total, "clients": clients, "rounds": rounds, **workload.describe()}
         for _ in range(rounds):
             rate, cpu, rows = run_infer(folder, total, flags)
@@ -165,7 +164,7 @@ def measure(
         }
         for name, each in trials.items()
     }
-    return {"machine": machine.describe(), "setting": setting, "figures": figures}
+    return {"machine": describe_machine(), "setting": setting, "figures": figures}
 
 
 @click.command(context_settings={"show_default": True})

@@ -23,7 +23,7 @@ def on_cluster(
     cores: int | None,
     needs: Path,
 ) -> Iterator["Cluster"]:
-    """`options` are for `load`, `cores` for each actor, and every actor must see the folder `needs`."""
+    """`options` are for `load`. Each actor has `cores`, and must see the folder `needs`."""
     if listing.live or listing.watch:
         raise TrtSkinError("--ray needs a fixed list of inputs: leave it out for a live source")
     bundle = Bundle.open(options["model"]).at(options["sensitivity"], options["threshold"])

@@ -15,7 +15,7 @@ from ray.exceptions import RayError
 
 from trt_skin.bundle import Bundle
 from trt_skin.cluster.actor import Actor, ModelSpec, try_model
-from trt_skin.cluster.plan import RETRIES, plan_actors, chunks
+from trt_skin.cluster.plan import RETRIES, chunks, plan_actors
 from trt_skin.errors import TrtSkinError
 from trt_skin.sources.item import Task
 from trt_skin.sources.listing import Listing

@@ -48,10 +48,6 @@ class Work:
         number = self.still.frame
         return self.task.name if number is None else f"{self.task.name}/{number:06}"
 
-    @property
-    def item(self) -> Any:
-        return self.task.tag
-
 
 @dataclass(frozen=True)
 class Job[T]:

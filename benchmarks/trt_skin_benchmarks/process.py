@@ -1,1 +1,0 @@
-from trt_skin_benchmarks.ours import COMMAND as COMMAND

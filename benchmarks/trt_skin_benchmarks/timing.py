@@ -1,1 +1,0 @@
-from trt_skin_benchmarks.trials import ratio as ratio
