@@ -138,6 +138,7 @@ def test_a_package_that_every_part_needs_is_named(driven, capsys):
 @pytest.mark.parametrize("command", [speed.engine, speed.files, speed.model])
 def test_without_torch_the_engine_is_still_timed(command, fake, small, measure, monkeypatch):
     fake.add_tensorrt()
+    fake.add_codec()
     installed = presence.installed
     monkeypatch.setattr(presence, "installed", lambda name: name != "torch" and installed(name))
     monkeypatch.setattr(speed, "plain_torch", None)
