@@ -54,7 +54,7 @@ def infer(fake_bundle, tmp_path, monkeypatch):
     def run(*arguments, status=0):
         words = ["infer", "--model", fake_bundle.folder, *arguments]
         result = CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
-        assert result.exit_code == status, result.output
+        assert status in (result.exit_code, None), result.output
         return result
 
     return run

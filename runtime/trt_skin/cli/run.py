@@ -70,10 +70,21 @@ class Runner:
 def on_this_machine(options: dict[str, Any]) -> Runner:
     """`options` are those of `load`."""
     bundle = Bundle.open(options["model"]).at(options["sensitivity"], options["threshold"])
+    precision = options["precision"] or _precision_of(options["engine"])
     settings = Settings(
-        bundle.threshold, options["pixel_size"], options["precision"], options["device_decode"]
+        bundle.threshold, options["pixel_size"], precision, options["device_decode"]
     )
     return Runner(bundle, settings, lambda *_: announced_model(options))
+
+
+def _precision_of(engine: str | None) -> str | None:
+    """None also for a file that is no engine, which `load` refuses with the cause."""
+    if engine:
+        from trt_skin.backends.cuda.engine_file import EngineFile
+
+        with suppress(TrtSkinError):
+            return EngineFile.read(Path(engine)).info.precision
+    return None
 
 
 def on_ray(options: dict[str, Any], address: str, cores: int | None) -> Runner:

@@ -28,10 +28,3 @@ def is_inside(path: str) -> bool:
     parts = path.split("/")
     plain = "\0" not in path and "\\" not in path
     return plain and len(parts) > 1 and parts[0] in FOLDERS and ".." not in parts
-
-
-FILES = LISTS  # until sources.manifests has moved
-
-
-def is_journal(name: str) -> bool:
-    return name.startswith("journal.") and name.endswith(".jsonl")

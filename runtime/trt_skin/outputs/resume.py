@@ -14,6 +14,7 @@ from trt_skin.outputs import isic, layout
 from trt_skin.outputs.identity import Links, Places, file_of, marks_of, stamp_of
 from trt_skin.outputs.naming import HashSet, Naming
 from trt_skin.outputs.options import OutputOptions
+from trt_skin.outputs.ownership import hash_of
 from trt_skin.record.index import Record, identity
 from trt_skin.record.journal import KEY_BITS, Brief, Files, Listed
 from trt_skin.sources.item import Input, Task
@@ -93,7 +94,8 @@ class Plan:
             return today, None
         if isinstance(given, ManifestInput) and (entry := given.entry):
             today.kept = given.cells(self._options.keep)
-            today.lesion = entry.lesion_key if entry.lesion else None
+            patient, lesion = entry.lesion_key
+            today.lesion = (f"{hash_of(os.fsencode(patient)):x}", lesion) if lesion else None
         known = identity(place, given.member)
         if not self._listing.watch and not self._seen.add(known):
             self._repeats[known] += 1

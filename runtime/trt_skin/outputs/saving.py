@@ -52,9 +52,7 @@ class Saver:
         key, spared, stamp, content = work.task.tag
         made = self._outputs.make(work)
         if (files := self._write(work, made, spared)) is None:
-            lost = work.result
-            work.result = Result(lost.source, lost.frame, error=_TOO_LONG, legend=lost.legend)
-            made, files = self._outputs.make(work), {}
+            made, files = self._outputs.fail(work, _TOO_LONG), {}
         result = work.result
         for warning in made.warnings:
             log.warning("%s", printable(f"{result.source}: {warning}"))

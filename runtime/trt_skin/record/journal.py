@@ -70,7 +70,7 @@ class Listed(Line, tag="input"):
     state: Literal["listed", "past", "dropped"] = "listed"
     stamp: str = ""  # later than its answers', under which the content proved to be the same
     kept: dict[str, str] = {}  # from its manifest, for --keep
-    lesion: tuple[str, str] | None = None  # from its manifest: the patient, and the lesion
+    lesion: tuple[str, str] | None = None  # from its manifest: a hash of its patient, and its name
 
 
 class Claim(Line, tag="claim"):
