@@ -16,6 +16,7 @@ LONGEST_JPEG = 65_500  # pixels on a side
 _OUTLINE = (0, 255, 120)  # green, which skin never is
 _WHITE, _AMBER, _RED = (255, 255, 255), (255, 200, 60), (255, 125, 115)
 _SMALLEST_TEXT = 8  # pixels
+_WEIGHT = 500  # thinner strokes lose their colour in a JPEG
 _LEADING = 1.25  # from one line to the next, in text sizes
 
 
@@ -60,13 +61,17 @@ def draw_caption(pixels: Pixels, lines: list[Line], cover: tuple[int, int] = (0,
     pixels[: max(height, cover[0]), : max(width, cover[1])] = 0
     size, font = _text_size(pixels), cv2.FontFace("sans")
     for number, (text, colour) in enumerate(lines, 1):
-        cv2.putText(pixels, text, (size // 3, round(number * size * _LEADING)), colour, font, size)
+        cv2.putText(
+            pixels, text, (size // 3, round(number * size * _LEADING)), colour, font, size, _WEIGHT
+        )
 
 
 def caption_shape(pixels: Pixels, lines: list[Line]) -> tuple[int, int]:
     """The height and width that a caption takes on this picture."""
     size, font = _text_size(pixels), cv2.FontFace("sans")
-    width = max(cv2.getTextSize((0, 0), line.text, (0, size), font, size)[2] for line in lines)
+    width = max(
+        cv2.getTextSize((0, 0), line.text, (0, size), font, size, _WEIGHT)[2] for line in lines
+    )
     return round((len(lines) * _LEADING + 0.5) * size), width + size
 
 

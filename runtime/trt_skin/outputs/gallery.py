@@ -32,7 +32,7 @@ _OUTLINE_GRID = 400  # an outline is traced on a square of this many cells, stre
 _START, _COMMENT = b"\xff\xd8", b"\xff\xfe"  # JPEG's markers
 _LONGEST_COMMENT = 65_533
 _JPEG_HEAD = 1 << 18  # holds its metadata
-_TURNED_BY_XMP = re.compile(rb'tiff:Orientation(="|>)[2-8]')
+_TURNED_BY_XMP = re.compile(rb""":Orientation\s*(=\s*["']|>)\s*[2-8]""")
 
 Entry = tuple[Sequence[Any], bytes | None, str | None]  # a row, its thumbnail, its overlay's path
 
@@ -69,7 +69,7 @@ def _browsers_agree(path: object) -> bool:
 
     They heed a JPEG's EXIF orientation, ignore XMP's, and differ over a PNG's.
     """
-    if not isinstance(path, str | os.PathLike):
+    if not isinstance(path, str | os.PathLike) or not os.path.isfile(path):
         return False
     try:
         with open(path, "rb") as file:

@@ -1,5 +1,6 @@
 """All that is made of one image for an output folder. This runs in the stream's workers."""
 
+import os
 from dataclasses import dataclass, field
 from importlib import import_module
 from typing import Any
@@ -8,7 +9,7 @@ import numpy as np
 
 from trt_skin.bundle import Bundle
 from trt_skin.columns import Columns
-from trt_skin.decode import budget, read_picture
+from trt_skin.decode import Picture, budget, read_picture
 from trt_skin.drawing import LONGEST_JPEG, encode_jpeg
 from trt_skin.errors import ImageError
 from trt_skin.masks.png import encode_mask
@@ -107,5 +108,11 @@ def _overlay(work: Work) -> bytes:
     if max(result.width, result.height) > LONGEST_JPEG:
         raise ImageError("the image is too long for a JPEG overlay: crop it")
     with budget.reserve(_OVERLAY_BYTES * result.width * result.height):
-        picture = work.picture or read_picture(work.still.load())
+        picture = work.picture or _read_again(work.still.load())
         return encode_jpeg(result.annotated(np.require(picture.pixels, requirements="CW")), 90)
+
+
+def _read_again(content: Any) -> Picture:
+    if isinstance(content, str) and not os.path.isfile(content):  # a pipe would wait for ever
+        raise ImageError("the image cannot be read again for its overlay: save it as a file first")
+    return read_picture(content)

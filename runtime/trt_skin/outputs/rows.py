@@ -14,6 +14,7 @@ from trt_skin.result import Result
 
 _FORMULA = tuple("=+-@\t\r\n ＝＋－＠")  # noqa: RUF001
 _NUMBER = re.compile(r"\d[\d.,:/eE -]*")  # or a date: DICOM files have names like 0001
+_LABEL_WIDTH = 26  # at most: a longer name shifts its own line, and does not widen them all
 _YES_OR_NO = {True: "yes", False: "no", None: "-"}
 
 
@@ -61,7 +62,7 @@ class TerminalTable:
         legend = Legend.of(bundle)
         self._threshold = legend.threshold
         self._titles = {name: printable(legend.title(name)) for name in legend.classes}
-        self._label_width = max(map(len, ["label", *self._titles.values()]))
+        self._label_width = min(_LABEL_WIDTH, max(map(len, ["label", *self._titles.values()])))
 
     def header(self) -> str:
         names = self._line("status", "suspicious", "malignant", "label", "prob.", "area", "source")
