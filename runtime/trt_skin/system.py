@@ -28,18 +28,12 @@ def core_count() -> int:
 def memory_limit() -> int:
     """The machine's memory in bytes, or its container's limit if that is less."""
     if sys.platform == "win32":
-        return _windows_memory()
+        import psutil
+
+        return int(psutil.virtual_memory().total)
     limits = _control_files("memory", "memory.max", "memory.limit_in_bytes")
     installed = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
     return min([installed, *(int(words[0]) for _, words in limits if words[0].isdecimal())])
-
-
-def _windows_memory() -> int:
-    import ctypes
-
-    status = (ctypes.c_uint64 * 8)(64)  # MEMORYSTATUSEX, which begins with its own size
-    ctypes.windll.kernel32.GlobalMemoryStatusEx(status)  # type: ignore[attr-defined]
-    return int(status[1])
 
 
 @cache

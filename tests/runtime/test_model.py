@@ -281,19 +281,20 @@ def test_the_shipped_model_outlines_the_samples():
         assert sum(result.probabilities.values()) == pytest.approx(1, abs=1e-3)
 
 
-def test_a_script_that_drops_a_stream_exits_cleanly_and_loads_no_torch():
+@pytest.mark.parametrize("workers", [0, 1])
+def test_a_script_that_drops_a_stream_exits_cleanly_and_loads_no_torch(workers):
     script = (
         "import itertools, sys, trt_skin\n"
         "assert 'numpy' not in sys.modules\n"
         "from trt_skin.synthetic import draw\n"
         "model = trt_skin.load(backend='onnxruntime')\n"
-        "results = model.stream(itertools.repeat(draw(0, 99, 99)[0]))\n"
+        f"results = model.stream(itertools.repeat(draw(0, 99, 99)[0]), workers={workers})\n"
         "print(next(results).width, 'torch' in sys.modules)"
     )
     done = subprocess.run(
         [sys.executable, "-c", script], capture_output=True, text=True, timeout=99
     )
-    assert (done.returncode, done.stdout) == (0, "99 False\n"), done.stderr
+    assert (done.returncode, done.stdout, done.stderr) == (0, "99 False\n", "")
 
 
 def test_the_manuals_examples_run(tmp_path, monkeypatch, capsys):

@@ -1,5 +1,5 @@
-import signal
 import struct
+import sys
 import threading
 import time
 from pathlib import Path
@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 
 from tests.runtime import rtsp
+from tests.runtime.conftest import interrupt
 from tests.runtime.pictures import (
     encoded,
     iou,
@@ -26,11 +27,10 @@ from trt_skin.sources import watch
 from trt_skin.sources.item import describe
 
 REDS = list(range(0, 240, 12))
+COLON = "12.30.mp4" if sys.platform == "win32" else "12:30.mp4"  # to FFmpeg, a protocol
 
 
-@pytest.mark.parametrize(
-    ("name", "codec"), [("12:30.mp4", "mp4v"), ("a.AVI", "MJPG"), ("a.mkv", "mp4v")]
-)
+@pytest.mark.parametrize(("name", "codec"), [(COLON, "mp4v"), ("a.AVI", "MJPG"), ("a.mkv", "mp4v")])
 def test_every_frame_of_a_video_gets_its_own_row(infer, tmp_path, monkeypatch, name, codec):
     monkeypatch.setenv("FAKE_DELAY", "0.005")
     path = write_video(tmp_path / name, REDS, codec)
@@ -167,7 +167,7 @@ def test_a_watch_keeps_the_csv_current_and_can_resume(start, tmp_path):
         save(tmp_path / "in" / name, count)
         process = start("in", "-o", "out", "--watch", "--resume")
         wait_until(lambda count=count: len(rows()) == count)
-        process.send_signal(signal.SIGTERM)
+        interrupt(process) if count == 1 or sys.platform == "win32" else process.terminate()
         assert process.wait(20) == 130
     assert {row["mask"]: red_of(row) for row in rows()} == {
         "masks/a_segmentation.png": 1,

@@ -20,6 +20,7 @@ import psutil
 import pytest
 from PIL import Image
 
+from tests.runtime.conftest import interrupt
 from tests.runtime.fake import FakeBackend
 from tests.runtime.pictures import (
     dicom,
@@ -27,10 +28,13 @@ from tests.runtime.pictures import (
     encoded,
     lesion,
     save,
+    tree,
     wait_until,
     write_video,
 )
+from tests.tiny import trt_skin as run_command
 from trt_skin import TrtSkinError, system
+from trt_skin.backends.cuda import library
 from trt_skin.model import Model
 from trt_skin.sources.item import Input, LazyContent, Task
 from trt_skin.sources.listing import Listing
@@ -227,6 +231,39 @@ def test_a_script_needs_no_main_guard_and_its_workers_die_with_it(fake_bundle, t
         finally:
             script.kill()
     wait_until(lambda: all(map(is_gone, children)), 20)
+
+
+def test_ctrl_c_ends_the_workers_in_silence_and_the_run_resumes(start, infer, tmp_path):
+    for red in range(200):
+        save(tmp_path / f"in/{red:03}.png", red)
+    process = start("in", "-o", "out", "--workers=2", delay=0.05)
+    wait_until(lambda: any(tmp_path.glob("out/masks/*.png")))
+    children = workers(psutil.Process(process.pid))
+    interrupt(process)
+    printed = process.communicate(timeout=60)[1]
+    assert process.returncode == 130 and "--resume" in printed and "Traceback" not in printed
+    assert children and all(map(is_gone, children))
+    infer("in", "-o", "out", "--resume")
+    infer("in", "-o", "whole")
+    assert tree(tmp_path / "out") == tree(tmp_path / "whole")
+
+
+@pytest.mark.parametrize("backend", ["onnxruntime", "tensorrt"])
+def test_workers_write_the_same_files_as_threads(backend, tmp_path, monkeypatch, request):
+    options = [f"--backend={backend}", "--overlays", "--features", "--gallery"]
+    if backend == "tensorrt":
+        pytest.importorskip("cuda.bindings")
+        from tests.gpu.fake.machine import FakeMachine
+
+        monkeypatch.setenv("TRT_SKIN_CACHE", str(tmp_path / "cache"))
+        FakeMachine(monkeypatch).add_tensorrt()
+        request.addfinalizer(library.load_library.cache_clear)
+    monkeypatch.chdir(tmp_path)
+    run_command("samples", "in", "--count", 5)
+    for count in (0, 2):
+        run_command("infer", "in", "-o", count, "--workers", count, *options)
+    assert tree(tmp_path / "2") == tree(tmp_path / "0")
+    assert len(list(tmp_path.glob("2/masks/*.png"))) == 5
 
 
 def test_a_chunk_holds_few_images_that_are_large():

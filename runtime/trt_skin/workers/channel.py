@@ -19,6 +19,7 @@ from typing import IO, Any
 GREETING = b"trt-skin worker\n"  # what comes before it was printed as the interpreter started
 
 _HEADER = struct.Struct("<IQ")  # the lane, and the length of the message
+_PATIENCE = 0.1  # seconds
 
 
 class ChannelClosedError(Exception):
@@ -64,8 +65,11 @@ class Channel:
                 inbox.put(None)
 
     def hang_up(self) -> None:
-        with suppress(OSError):
-            self._outgoing.close()
+        """Does nothing if a message is stuck, because the other end reads no more."""
+        if self._sending.acquire(timeout=_PATIENCE):
+            with suppress(OSError):
+                self._outgoing.close()
+            self._sending.release()
 
 
 class SharedMemory:

@@ -1,5 +1,6 @@
 """Worker processes on this machine: how many, giving them chunks, and outliving their deaths."""
 
+import itertools
 import logging
 import os
 import signal
@@ -63,10 +64,10 @@ def shares(tasks: Iterable[Task], pace: Pace) -> Iterator[tuple[Iterable[Task], 
             count = min(most, len(ahead) // _INPUTS_FOR_A_WORKER)
             yield chain(ahead, rest), count if len(ahead) >= WORTH_WORKERS else 0
             return
-    rest = chain(ahead, rest)
-    yield islice(rest, WORTH_WORKERS), 0
-    if following := next(rest, None):
-        yield chain([following], rest), most
+    rest, taken = chain(ahead, rest), itertools.count()
+    yield (task for task, _ in zip(islice(rest, WORTH_WORKERS), taken, strict=False)), 0
+    if next(taken) == WORTH_WORKERS:
+        yield rest, most
 
 
 class _Process:
@@ -97,10 +98,6 @@ class _Process:
         status = self._child.wait()
         self.channel.hang_up()
         return (status < 0 and signal.strsignal(-status)) or f"exit status {status}"
-
-    def hang_up(self) -> None:
-        """From a thread, since a worker that reads no more can hold up a message for ever."""
-        threading.Thread(target=self.channel.hang_up, daemon=True).start()
 
     def _listen(self) -> None:
         with self._replies:
@@ -200,7 +197,7 @@ class Pool[T]:
             self._stopped = True
             processes = [seat.process for seat in self._seats if seat.process]
         for process in processes:
-            process.hang_up()
+            process.channel.hang_up()
         deadline = time.monotonic() + _GRACE
         for process in processes:
             process.end(deadline - time.monotonic())
