@@ -11,6 +11,15 @@ from pydicom import Dataset, FileMetaDataset, uid
 
 SKIN = (220, 180, 160)
 PATIENT = "Quixote^Dulcinea"
+# The matrix from linear sRGB, and the curve from light to a stored value.
+ADOBE_RGB = (
+    [[0.7151, 0.2849, 0], [0, 1, 0], [0, 0.0412, 0.9588]],
+    lambda light: light ** (256 / 563),
+)
+DISPLAY_P3 = (
+    [[0.8225, 0.1775, 0], [0.0332, 0.9668, 0], [0.0171, 0.0724, 0.9105]],
+    lambda light: 1.055 * light ** (1 / 2.4) - 0.055,
+)
 
 
 def lesion(red=120, width=160, height=120, blue=40):
@@ -18,6 +27,24 @@ def lesion(red=120, width=160, height=120, blue=40):
     pixels = np.full((height, width, 3), SKIN, np.uint8)
     centre, axes = (width * 42 // 100, height * 40 // 100), (width // 4, height // 4)
     return cv2.ellipse(pixels, centre, axes, 0, 0, 360, (red, 50, blue), -1)
+
+
+def photo(width=160, height=120):
+    """A lesion with grain, so that its compressed form is long and every part of it matters."""
+    grain = np.random.default_rng(0).normal(0, 4, (height, width, 1))
+    return (lesion(width=width, height=height) + grain).astype(np.uint8)
+
+
+def half_lost(jpeg):
+    return jpeg[: len(jpeg) // 2] + b"\xff\xd9"
+
+
+def in_space(pixels, matrix, curve, white=255):
+    """sRGB pixels as another colour space stores them."""
+    value = pixels / 255
+    light = np.where(value <= 0.04045, value / 12.92, ((value + 0.055) / 1.055) ** 2.4)
+    stored = np.rint(curve(light @ np.transpose(matrix)) * white)
+    return stored.astype(np.uint8 if white == 255 else np.uint16)
 
 
 def true_mask(pixels):

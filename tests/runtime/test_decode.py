@@ -1,4 +1,5 @@
 import io
+import re
 import struct
 import sys
 import zlib
@@ -227,11 +228,36 @@ def test_the_frame_is_never_the_callers_memory():
     assert not np.shares_memory(read_frame(pixels, 64).frame, pixels)
 
 
+def test_a_picture_comes_at_the_size_that_is_asked_for():
+    for data in (turned(6, "JPEG"), turned(6, "PNG")):
+        picture = read_picture(data, longest=40)
+        assert (picture.pixels.shape, picture.width, picture.height) == ((30, 40, 3), 160, 120)
+        assert read_picture(data, longest=999).pixels.shape == PIXELS.shape
+
+
+def test_a_small_picture_can_be_kept_beside_its_frame():
+    for source in (turned(6, "PNG"), PIXELS):
+        decoded = read_frame(source, 64, keep_picture=True)
+        assert np.array_equal(decoded.frame, read_frame(source, 64).frame)
+        assert np.array_equal(decoded.picture.pixels, PIXELS)
+        assert not np.shares_memory(decoded.picture.pixels, PIXELS)
+    assert read_frame(encoded(IMAGE, "JPEG"), 8, keep_picture=True).picture is None
+
+
 def test_only_a_plain_whole_jpeg_may_go_to_another_decoder():
     plain = encoded(IMAGE, "JPEG")
     assert plain_jpeg(plain) == plain
     profiled = encoded(IMAGE, "JPEG", icc_profile=swapped_profile())
-    for other in (turned(6, "JPEG"), profiled, plain[:-50], encoded(IMAGE), PIXELS):
+    stray = plain.replace(b"\xff\xda", b"\0\0\xff\xda")
+    for other in (
+        stray,
+        encoded(IMAGE, "JPEG", keep_rgb=True),
+        turned(6, "JPEG"),
+        profiled,
+        plain[:-50],
+        encoded(IMAGE),
+        PIXELS,
+    ):
         assert plain_jpeg(other) is None
 
 
@@ -248,4 +274,5 @@ def test_public_png_files_agree_with_opencv(real_data):
     assert opaque
     for path in opaque:
         expected = cv2.imread(path, cv2.IMREAD_COLOR_RGB)
-        assert np.abs(read_picture(path).pixels.astype(int) - expected).max() <= 1, path
+        untagged = re.sub(rb"(?s)\0\0\0\4gAMA.{8}", b"", path.read_bytes())  # OpenCV ignores it
+        assert np.abs(read_picture(untagged).pixels.astype(int) - expected).max() <= 1, path

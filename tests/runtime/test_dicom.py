@@ -1,4 +1,7 @@
 import io
+import re
+import shutil
+import subprocess
 import sys
 
 import highdicom
@@ -9,11 +12,15 @@ from pydicom import Dataset, dcmread, encaps, uid
 from pydicom.pixels import convert_color_space
 
 from tests.runtime.pictures import (
+    ADOBE_RGB,
     PATIENT,
     dicom,
     dicom_bytes,
     encoded,
+    half_lost,
+    in_space,
     lesion,
+    photo,
     read_rows,
     red_of,
     save,
@@ -24,6 +31,8 @@ from trt_skin import ImageError
 from trt_skin.decode import read_picture
 
 PIXELS = lesion()
+TWELVE_BITS = np.rint(PIXELS / 255 * 4095).astype(np.uint16)
+ADOBE_YCBCR = b"\xff\xee\0\x0eAdobe\0\x64\0\0\0\0\1"
 
 
 def planar():
@@ -43,10 +52,47 @@ def palette():
     return dataset
 
 
+def wrapped(*frames, syntax=uid.JPEGBaseline8Bit, colours="YBR_FULL_422", pieces=1, **tags):
+    dataset = dicom(PIXELS, PhotometricInterpretation=colours, **tags)
+    dataset.PixelData = encaps.encapsulate(list(frames), pieces, has_bot=False)
+    dataset.file_meta.TransferSyntaxUID = syntax
+    return dataset
+
+
+def jpeg(pixels=PIXELS, subsampling=0, **options):
+    return encoded(pixels, "JPEG", quality=98, subsampling=subsampling, **options)
+
+
 def jpeg_inside():
-    dataset = dicom(PIXELS, PhotometricInterpretation="YBR_FULL_422")
-    dataset.PixelData = encaps.encapsulate([encoded(PIXELS, "JPEG", quality=95, subsampling=1)])
-    dataset.file_meta.TransferSyntaxUID = uid.JPEGBaseline8Bit
+    return wrapped(jpeg(subsampling=1))
+
+
+def unmarked_rgb_jpeg():
+    """Red, green and blue where a plain JPEG has YCbCr, with only the tags to say so."""
+    data = jpeg(Image.frombytes("YCbCr", (160, 120), PIXELS.tobytes()))
+    return wrapped(data[:2] + data[20:], colours="RGB")
+
+
+def big_endian_palette():
+    dataset = palette()
+    for element in dataset:
+        if element.VR == "OW":
+            table = np.frombuffer(element.value, "<u2") & 0xFF00  # or both bytes are the same
+            element.value = table.astype(">u2").tobytes()
+    dataset.file_meta.TransferSyntaxUID = uid.ExplicitVRBigEndian
+    return dataset
+
+
+def deflated(pixels=PIXELS):
+    dataset = dicom(pixels)
+    dataset.file_meta.TransferSyntaxUID = uid.DeflatedExplicitVRLittleEndian
+    return dataset
+
+
+def jpeg_ls():
+    pytest.importorskip("jpeg_ls")
+    dataset = dicom(PIXELS)
+    dataset.compress(uid.JPEGLSLossless)
     return dataset
 
 
@@ -59,8 +105,25 @@ def run_length():
 WAYS = {
     "rgb": lambda: dicom(PIXELS),
     "ybr": lambda: dicom(convert_color_space(PIXELS, "RGB", "YBR_FULL"), "YBR_FULL"),
-    "twelve bits": lambda: dicom(np.rint(PIXELS / 255 * 4095).astype(np.uint16), bits=12),
+    "twelve bits": lambda: dicom(TWELVE_BITS, bits=12),
     "profile": lambda: dicom(PIXELS[..., [1, 0, 2]].copy(), ICCProfile=swapped_profile()),
+    "twelve bits in sixteen": lambda: dicom(
+        TWELVE_BITS, bits=16, LargestImagePixelValue=4095, PixelRepresentation=0
+    ),
+    "named space": lambda: dicom(in_space(PIXELS, *ADOBE_RGB), ColorSpace="ADOBERGB"),
+    "profile in the jpeg": lambda: wrapped(
+        jpeg(PIXELS[..., [1, 0, 2]], icc_profile=swapped_profile())
+    ),
+    "adobe marker": lambda: wrapped(jpeg()[:2] + ADOBE_YCBCR + jpeg()[2:]),
+    "ycbcr jpeg called rgb": lambda: wrapped(jpeg(), colours="RGB"),
+    "rgb jpeg called ybr": lambda: wrapped(jpeg(keep_rgb=True), colours="YBR_FULL"),
+    "jpeg in pieces": lambda: wrapped(jpeg(), pieces=3),
+    "jpeg called planar": lambda: wrapped(jpeg(), PlanarConfiguration=1),
+    "jpeg 2000 called jpeg": lambda: wrapped(encoded(PIXELS, "JPEG2000"), colours="RGB"),
+    "jpeg 2000 transformed": lambda: wrapped(
+        encoded(PIXELS, "JPEG2000", mct=1, no_jp2=True), syntax=uid.HTJ2K, colours="YBR_FULL"
+    ),
+    **{make.__name__: make for make in (unmarked_rgb_jpeg, big_endian_palette, deflated, jpeg_ls)},
     **{make.__name__: make for make in (planar, palette, jpeg_inside, run_length)},
 }
 
@@ -69,6 +132,48 @@ WAYS = {
 def test_the_same_picture_however_it_was_stored(way):
     picture = read_picture(dicom_bytes(WAYS[way]()))
     assert np.abs(picture.pixels.astype(int) - PIXELS).mean() < 1
+
+
+REFUSED = {
+    "rows and columns swapped": (lambda: wrapped(jpeg(), Rows=160, Columns=120), "Rows and Col"),
+    "jpeg 2000 of another size": (lambda: wrapped(encoded(PIXELS[:99], "JPEG2000")), "Rows and"),
+    "too few columns": (lambda: dicom(PIXELS, Columns=159), "disagree"),
+    "colour called grey": (lambda: dicom(PIXELS, SamplesPerPixel=1), "disagree"),
+    "half the scan": (lambda: wrapped(half_lost(jpeg(photo()))), "damaged"),
+    "two billion frames": (lambda: wrapped(jpeg(), NumberOfFrames=2 * 10**9), "2,000,000,000"),
+    "a frame too few": (lambda: wrapped(jpeg(), NumberOfFrames=2), "number of frames"),
+    "a frame too many": (lambda: wrapped(jpeg(), jpeg()), "number of frames"),
+    "plain frames too few": (lambda: dicom(PIXELS, NumberOfFrames=9999), "number of frames"),
+    "unstated twelve bits": (lambda: dicom(TWELVE_BITS, bits=16), "8, 10 or 12 bits"),
+    "unknown space": (lambda: dicom(PIXELS, ColorSpace="OTHER"), "colour space"),
+    "video": (lambda: wrapped(b"\0" * 64, syntax=uid.MPEG4HP41), "video inside DICOM"),
+    "twelve-bit jpeg": (
+        lambda: wrapped(
+            jpeg().replace(b"\xff\xc0\0\x11\x08", b"\xff\xc1\0\x11\x0c"),
+            syntax=uid.JPEGExtended12Bit,
+        ),
+        "no installed decoder.*pylibjpeg-libjpeg",
+    ),
+}
+
+
+@pytest.mark.parametrize("way", REFUSED)
+def test_what_cannot_be_read_rightly_is_one_error_with_its_cause(model, tmp_path, way):
+    make, cause = REFUSED[way]
+    (result,) = model.stream(save(tmp_path / "a.dcm", dicom_bytes(make())))
+    assert re.search(cause, result.error)
+
+
+@pytest.mark.parametrize("start", [b"DICM", b"\2\0\0\0UL", b"\2\0\x10\0UI"])
+def test_a_file_may_start_anywhere_in_its_meta_group(start):
+    data = dicom_bytes(dicom(PIXELS))
+    assert np.array_equal(read_picture(data[data.index(start) :]).pixels, PIXELS)
+
+
+def test_a_deflated_file_is_not_inflated_past_the_limit(monkeypatch):
+    monkeypatch.setattr("trt_skin.decode.dicom._LARGEST_INFLATED", PIXELS.size - 1)
+    with pytest.raises(ImageError, match="too large"):
+        read_picture(dicom_bytes(deflated()))
 
 
 def test_inverted_grey_is_turned_back():
@@ -168,6 +273,43 @@ def test_seg_holds_the_mask_and_refers_to_its_image(infer, tmp_path, tags, name)
     if "PixelSpacing" in tags:
         shared = seg.SharedFunctionalGroupsSequence[0]
         assert shared.PixelMeasuresSequence[0].PixelSpacing == [0.02, 0.03]
+
+
+ODD_TAGS = {
+    "none": {},
+    "spacing": {"PixelSpacing": [0.02, 0.03], "PatientOrientation": ["L", "F"]},
+    "unknown sex": {"PatientSex": "U"},
+    "dates": {"PatientBirthDate": "1970-01-31", "StudyDate": "00000000", "StudyTime": "12:30:00"},
+    "age": {"PatientAge": "45", "PatientSex": "female", "PatientBirthDate": "unknown"},
+    "name": {"SpecificCharacterSet": "ISO_IR 192", "PatientName": "Quixote Dulcinéa 山田"},
+}
+
+
+@pytest.mark.filterwarnings("ignore:Invalid value")
+def test_odd_patient_tags_still_give_a_valid_seg(start, tmp_path):
+    for name, tags in ODD_TAGS.items():
+        save(tmp_path / f"in/{name}.dcm", dicom_bytes(dicom(PIXELS, **tags)))
+    process = start("in", "-o", "out", "--dicom-seg")
+    printed = "".join(process.communicate())
+    assert process.returncode == 0 and "Quixote" not in printed and "1970" not in printed
+    paths = {name: tmp_path / f"out/dicom-seg/{name}_seg.dcm" for name in ODD_TAGS}
+    segs = {name: dcmread(path) for name, path in paths.items()}
+    assert (segs["unknown sex"].PatientSex, segs["age"].PatientSex) == ("", "F")
+    assert (segs["dates"].PatientBirthDate, segs["dates"].StudyTime) == ("19700131", "123000")
+    assert segs["name"].PatientName == ODD_TAGS["name"]["PatientName"]
+    assert "PatientOrientation" in segs["none"]
+    for path in paths.values() if shutil.which("dciodvfy") else ():
+        report = subprocess.run(["dciodvfy", path], capture_output=True).stderr
+        assert b"Segmentation" in report and b"Error" not in report
+
+
+def test_a_seg_that_cannot_be_made_is_an_error(infer, tmp_path):
+    source = dicom(PIXELS)
+    del source.StudyInstanceUID
+    save(tmp_path / "a.dcm", dicom_bytes(source))
+    infer("a.dcm", "-o", "out", "--dicom-seg")
+    (row,) = read_rows(tmp_path / "out")
+    assert row["status"] == "error" and "StudyInstanceUID" in row["error"]
 
 
 def test_each_frames_seg_refers_to_that_frame(infer, tmp_path):

@@ -113,6 +113,17 @@ def is_plain(data: bytes) -> bool:
     )
 
 
+def is_whole(data: bytes) -> bool:
+    """For JPEG that another library decodes, and whose losses it would conceal."""
+    try:
+        header = read_header(data)
+        if header.readable and len(header.components) != 6:  # libjpeg has no grey with alpha
+            decode(data + b"\xff\xd9", header, Fit(1))
+    except (ImageError, OSError, SyntaxError, ValueError, struct.error):
+        return False
+    return True
+
+
 def as_rgb_inside(data: bytes) -> bytes:
     """With Adobe's marker for components that are red, green and blue, and not YCbCr."""
     return data[:2] + b"\xff\xee\0\x0eAdobe\0\x64\0\0\0\0\0" + data[2:]

@@ -10,7 +10,6 @@ from PIL import TiffImagePlugin as tiff
 from trt_skin.decode import jpeg
 from trt_skin.decode.formats import RAW_FILE
 from trt_skin.decode.metadata import Info
-from trt_skin.decode.picture import Fit
 from trt_skin.errors import ImageError
 
 _SUBFILE_TYPE, _MAX_SAMPLE, _S_MAX_SAMPLE, _DNG_VERSION = 254, 281, 341, 50706
@@ -71,8 +70,8 @@ def check_strips(file: IO[bytes], page: Page) -> None:
         header = jpeg.read_header(data)
         if header.width * header.height > 4 * max(page[tiff.IMAGEWIDTH] * height, 1 << 20):
             raise ValueError("a strip is larger than the picture")
-        if len(header.components) != 6:  # libjpeg has no colour space for grey with alpha
-            jpeg.decode(data, header, Fit(1))
+        if not jpeg.is_whole(data):
+            raise ValueError("part of a JPEG strip is lost")
 
 
 def _pages(file: IO[bytes]) -> list[Page]:

@@ -17,7 +17,7 @@ from typing import Any
 import av
 from av.video.reformatter import Interpolation, VideoReformatter
 
-from trt_skin.decode import colour
+from trt_skin.decode import colour, jpeg
 from trt_skin.decode.picture import Fit, Raster, Undecoded
 from trt_skin.errors import ImageError
 
@@ -29,7 +29,7 @@ _TIMEOUT = 10  # seconds of silence from a camera
 # A run of zeros that no sound packet has. Some decoders take any bytes at all for pixels.
 _ZEROS = {
     **dict.fromkeys(("h264", "hevc", "mpeg4", "mpeg2video", "vc1"), bytes(64)),
-    **dict.fromkeys(("vp8", "vp9", "av1", "wmv2", "wmv3", "mjpeg"), bytes(500)),
+    **dict.fromkeys(("vp8", "vp9", "av1", "wmv2", "wmv3"), bytes(500)),
 }
 _HDR = (16, 18)
 # FFmpeg's quick conversion is a level or two too dark. With 16 bits, full chroma can lose green.
@@ -113,8 +113,7 @@ class Video:
         self._decoder = decoder = stream.codec_context
         decoder.copy_opaque = True
         decoder.thread_type, decoder.thread_count = "FRAME", threads
-        checks = "explode" if decoder.name == "mjpeg" else "0"  # which flags no still otherwise
-        decoder.options = {"max_pixels": str(MOST_PIXELS), "err_detect": checks}
+        decoder.options = {"max_pixels": str(MOST_PIXELS)}
 
     def close(self) -> None:
         self._container.close()
@@ -211,11 +210,13 @@ class Video:
             self._ends_early |= _passed_over(previous, container.size, carried)
 
     def _is_intact(self, packet: Any) -> bool:
+        if self._decoder.name == "mjpeg":  # libjpeg notices more than FFmpeg's decoder does
+            return not packet.is_corrupt and jpeg.is_whole(bytes(packet))
         zeros = _ZEROS.get(self._decoder.codec.canonical_name)
         if zeros and zeros in (data := bytes(packet)):
-            # Zeros may pad the end of a packet, and come before a start code or a JPEG marker.
+            # Zeros may pad the end of a packet, and come before a start code.
             runs = re.finditer(re.escape(zeros) + rb"\0*", data)
-            if any(data[run.end() : run.end() + 1] not in (b"", b"\1", b"\xff") for run in runs):
+            if any(data[run.end() : run.end() + 1] > b"\1" for run in runs):
                 return False
         return not packet.is_corrupt
 

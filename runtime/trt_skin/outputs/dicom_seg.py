@@ -3,6 +3,7 @@
 import copy
 import io
 import os
+import re
 from typing import Any
 
 import trt_skin
@@ -13,6 +14,7 @@ from trt_skin.result import Result
 
 with needs_extra("dicom"):
     import highdicom
+    from pydicom import Dataset
     from pydicom.sr.codedict import codes
     from pydicom.uid import VLPhotographicImageStorage, generate_uid
 
@@ -23,6 +25,15 @@ _MAY_BE_EMPTY = (
     *("StudyID", "StudyDate", "StudyTime", "AccessionNumber", "ReferringPhysicianName"),
 )
 _IDENTITY = ("SOPClassUID", "SOPInstanceUID", "StudyInstanceUID", "SeriesInstanceUID")
+_KEPT = (*_IDENTITY, "Rows", "Columns", "LossyImageCompression")
+_PATIENT_AND_STUDY = (0x0008, 0x0010, 0x0012, 0x0020, 0x0032, 0x0038)  # groups of tags
+_RULES = {  # by a tag's name or its type
+    "PatientSex": "[MFO]",
+    "DA": r"[12]\d{3}(0[1-9]|1[0-2])(0[1-9]|[12]\d|3[01])",
+    "TM": r"([01]\d|2[0-3])([0-5]\d([0-5]\d(\.\d{1,6})?)?)?",
+    "AS": r"\d{3}[DWMY]",
+}
+_SEXES = {"M": "M", "MALE": "M", "F": "F", "FEMALE": "F", "O": "O", "OTHER": "O"}
 
 
 def encode_segmentation(content: Any, result: Result, bundle: Bundle) -> bytes | None:
@@ -30,7 +41,6 @@ def encode_segmentation(content: Any, result: Result, bundle: Bundle) -> bytes |
 
     The file names the patient, as the standard requires.
     """
-    content = content.load() if hasattr(content, "stem") and hasattr(content, "load") else content
     if isinstance(content, str | os.PathLike | bytes):  # it may be DICOM under another extension
         content = (dicom_frames_in(content) or [None])[0]
     if not isinstance(content, DicomFrame) or result.mask is None:
@@ -43,27 +53,56 @@ def encode_segmentation(content: Any, result: Result, bundle: Bundle) -> bytes |
         raise ImageError(f"no DICOM SEG, since the image has no {missing[0]}: export it again")
     try:
         sop_class = source.SOPClassUID
-        segmentation = _segmentation(_as_one_photograph(source), result, bundle, frame)
+        source.SOPClassUID = VLPhotographicImageStorage  # highdicom knows no private class
+        _mend(source)
+        segmentation = _segmentation(_stand_in(source), result, bundle, frame)
+        segmentation.SpecificCharacterSet = source.get("SpecificCharacterSet") or "ISO_IR 100"
+        segmentation.copy_patient_and_study_information(source)
+        segmentation.PatientOrientation = source.get("PatientOrientation")
         _refer_to(segmentation, sop_class, frame)
-    except (AttributeError, KeyError, TypeError, ValueError) as error:
+        file = io.BytesIO()
+        segmentation.save_as(file)
+    except Exception as error:
         # highdicom's message may quote the patient's details.
         raise ImageError(
             f"no DICOM SEG, since the image's tags break the standard ({type(error).__name__}): "
             "check it with a DICOM validator"
         ) from error
-    file = io.BytesIO()
-    segmentation.save_as(file)
     return file.getvalue()
 
 
-def _as_one_photograph(source: Any) -> Any:
-    """A photograph has no place in the patient's coordinates, and each frame gets its own file."""
-    for name in ("FrameOfReferenceUID", "NumberOfFrames", "PixelSpacing"):
-        source.pop(name, None)
+def _mend(source: Any) -> None:
+    """Put right, or else empty, the values that devices write against the standard.
+
+    Names and identifiers stay as they are, since an archive matches the patient by them.
+    """
+    for tag in [tag for tag in source.keys() if tag.group in _PATIENT_AND_STUDY]:  # noqa: SIM118
+        try:
+            element = source[tag]
+        except Exception:  # a number that is none, or a length that does not fit its type
+            del source[tag]
+            continue
+        if (rule := _RULES.get(element.keyword) or _RULES.get(element.VR)) and not element.is_empty:
+            text = re.sub(r"[-:/ ]" if element.VR == "TM" else r"[-./ ]", "", str(element.value))
+            text = _SEXES.get(text.upper(), text)
+            element.value = text if re.fullmatch(rule, text) else None
     for name in _MAY_BE_EMPTY:
         source.setdefault(name, None)
-    source.SOPClassUID = VLPhotographicImageStorage
-    return source
+
+
+def _stand_in(source: Any) -> Any:
+    """A nameless photograph of the same size, since highdicom logs a name that it finds odd.
+
+    A photograph has no place in the patient's coordinates, and each frame gets its own file.
+    """
+    photograph = Dataset()
+    photograph.file_meta = source.file_meta
+    for name in _KEPT:
+        if name in source:
+            photograph.add(source[name])
+    photograph.update(dict.fromkeys(_MAY_BE_EMPTY))
+    photograph.Modality = "XC"
+    return photograph
 
 
 def _refer_to(segmentation: Any, sop_class: str, frame: int | None) -> None:

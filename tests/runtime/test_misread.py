@@ -1,0 +1,268 @@
+"""Files that a plain decoder turns into another picture, or refuses for a false cause."""
+
+import io
+import struct
+import zipfile
+import zlib
+
+import cv2
+import numpy as np
+import pytest
+import tifffile
+from PIL import Image
+
+from tests.runtime.pictures import (
+    ADOBE_RGB,
+    DISPLAY_P3,
+    encoded,
+    half_lost,
+    in_space,
+    lesion,
+    photo,
+    save,
+    swapped_profile,
+)
+from trt_skin import ImageError
+from trt_skin.decode import plain_jpeg, read_frame, read_picture
+
+PIXELS, PHOTO = lesion(), photo()
+ADOBE, P3 = in_space(PIXELS, *ADOBE_RGB), in_space(PIXELS, *DISPLAY_P3)
+LINEAR = in_space(PIXELS, np.eye(3), lambda light: light)
+TWELVE_BITS = np.rint(PIXELS / 255 * 4095).astype(np.uint16)
+JPEG = encoded(PHOTO, "JPEG", quality=95)
+PROGRESSIVE = encoded(PHOTO, "JPEG", quality=95, progressive=True)
+RESTARTING = encoded(PHOTO, "JPEG", quality=95, restart_marker_rows=1)
+
+
+def chunk(kind, data):
+    return struct.pack(">I", len(data)) + kind + data + struct.pack(">I", zlib.crc32(kind + data))
+
+
+def png(pixels, **chunks):
+    data = cv2.imencode(".png", pixels[..., ::-1])[1].tobytes()
+    added = b"".join(chunk(kind.encode(), body) for kind, body in chunks.items())
+    return data[:33] + added + data[33:]
+
+
+def numbers(*values):
+    return struct.pack(f">{len(values)}I", *(round(value * 100_000) for value in values))
+
+
+def exif_space(space, index=None):
+    exif = Image.Exif()
+    exif[0x8769] = {0xA001: space, **({0xA005: {1: index}} if index else {})}
+    return exif.tobytes()
+
+
+def avif(pixels, primaries, transfer):
+    data = encoded(pixels, "AVIF", quality=95, subsampling="4:4:4")
+    at = data.index(b"nclx") + 4
+    return data[:at] + struct.pack(">HH", primaries, transfer) + data[at + 4 :]
+
+
+def tiff(*pages, **options):
+    """Each page is an array, or an array and its own options."""
+    file = io.BytesIO()
+    with tifffile.TiffWriter(file, **options) as writer:
+        for page in pages:
+            pixels, tags = page if isinstance(page, tuple) else (page, {})
+            writer.write(pixels, **tags)
+    return file.getvalue()
+
+
+def bmp_with_profile():
+    data, profile = encoded(PIXELS[..., [1, 0, 2]], "BMP"), swapped_profile()
+    rest = bytes(16) + b"DEBM" + bytes(52) + struct.pack("<III", len(data) + 70, len(profile), 0)
+    return data[:10] + struct.pack("<II", 138, 124) + data[18:54] + rest + data[54:] + profile
+
+
+def jp2_with_profile():
+    data, body = encoded(PIXELS[..., [1, 0, 2]], "JPEG2000"), b"colr\2\0\0" + swapped_profile()
+    header, at = data.index(b"jp2h") - 4, data.index(b"colr") - 4
+    inside = data[header + 4 : at] + struct.pack(">I", len(body) + 4) + body
+    return data[:header] + struct.pack(">I", len(inside) + 4) + inside + data[at + 15 :]
+
+
+def eight_bit_colour_map():
+    image = Image.fromarray(PIXELS).quantize()
+    table = np.zeros((3, 256), np.uint16)
+    table[:, :2] = np.reshape(image.getpalette()[:6], (2, 3)).T
+    return tiff((np.asarray(image), {"colormap": table}))
+
+
+MAX_4095 = {"extratags": [(281, "H", 3, (4095,) * 3)]}
+PLANES = PIXELS.transpose(2, 0, 1)
+THUMBNAIL = (PIXELS[::4, ::4], {"subfiletype": 1})
+SAME = {
+    "gAMA": lambda: png(LINEAR, gAMA=numbers(1)),
+    "gAMA of 16 bits": lambda: png(LINEAR * np.uint16(257), gAMA=numbers(1)),
+    "gAMA that means sRGB": lambda: png(PIXELS, gAMA=numbers(0.45455)),
+    "sRGB before gAMA": lambda: png(PIXELS, sRGB=b"\0", gAMA=numbers(1)),
+    "cHRM": lambda: png(
+        ADOBE,
+        gAMA=numbers(0.45471),
+        cHRM=numbers(0.3127, 0.329, 0.64, 0.33, 0.21, 0.71, 0.15, 0.06),
+    ),
+    "impossible cHRM": lambda: png(PIXELS, cHRM=bytes(32), gAMA=bytes(4)),
+    "cICP before gAMA": lambda: png(P3, cICP=bytes([12, 13, 0, 1]), gAMA=numbers(1)),
+    "nclx": lambda: avif(P3, 12, 13),
+    "linear nclx": lambda: avif(LINEAR, 1, 8),
+    **{
+        f"Adobe RGB in {kind}'s EXIF": lambda kind=kind: encoded(
+            ADOBE, kind, exif=exif_space(0xFFFF, "R03"), quality=98, subsampling=0, lossless=True
+        )
+        for kind in ("JPEG", "PNG", "WEBP")
+    },
+    "Adobe RGB in TIFF's EXIF": lambda: encoded(ADOBE, "TIFF", exif=exif_space(0xFFFF, "R03")),
+    "Adobe RGB by number": lambda: encoded(ADOBE, exif=exif_space(2)),
+    "merely uncalibrated": lambda: encoded(PIXELS, exif=exif_space(0xFFFF)),
+    "profile in BMP": bmp_with_profile,
+    "profile in JPEG 2000": jp2_with_profile,
+    "12 bits in TIFF": lambda: tiff((TWELVE_BITS, MAX_4095)),
+    "12 bits in big-endian TIFF": lambda: tiff((TWELVE_BITS, MAX_4095), byteorder=">"),
+    "12 bits in deflated TIFF": lambda: tiff((TWELVE_BITS, {**MAX_4095, "compression": "zlib"})),
+    "12 bits in planar TIFF": lambda: tiff(
+        (TWELVE_BITS.transpose(2, 0, 1), {**MAX_4095, "photometric": "rgb"})
+    ),
+    "12 bits in PNG": lambda: png(TWELVE_BITS, sBIT=bytes([12] * 3)),
+    "12 bits scaled in PNG": lambda: png(TWELVE_BITS << 4, sBIT=bytes([12] * 3)),
+    "12 bits in PPM": lambda: b"P6 160 120 4095\n" + TWELVE_BITS.astype(">u2").tobytes(),
+    "thumbnail first": lambda: tiff(THUMBNAIL, PIXELS),
+    "BigTIFF": lambda: tiff(PIXELS, bigtiff=True),
+    "8-bit colour map": eight_bit_colour_map,
+    "JPEG in TIFF": lambda: encoded(PIXELS, "TIFF", compression="jpeg", quality=98),
+}
+
+
+@pytest.mark.parametrize("way", SAME)
+def test_the_same_picture_comes_out(way):
+    difference = read_picture(SAME[way]()).pixels.astype(int) - PIXELS
+    assert np.abs(difference).mean() < 1.5
+
+
+def test_a_jpeg_in_adobe_rgb_is_not_plain():
+    assert plain_jpeg(encoded(ADOBE, "JPEG", exif=exif_space(0xFFFF, "R03"))) is None
+
+
+def with_stray_bytes(data):
+    return data.replace(b"\xff\xdb", b"\0\0\xff\xdb", 1)
+
+
+ODDITIES = {
+    "stray bytes": with_stray_bytes,
+    "unknown JFIF version": lambda data: data.replace(b"JFIF\0\1", b"JFIF\0\7"),
+    "zeros for the scan's range": lambda data: data.replace(b"\3\x11\0\x3f\0", b"\3\x11\0\0\0"),
+    "padding": lambda data: data[:-2] + bytes(300) + data[-2:],
+    "text at the end": lambda data: data[:-2] + b"junk" * 50 + data[-2:],
+    "bytes before a restart": lambda data: data.replace(b"\xff\xd0", b"\1" * 12 + b"\xff\xd0"),
+}
+
+
+@pytest.mark.parametrize("oddity", ODDITIES)
+@pytest.mark.parametrize(
+    "data", [JPEG, PROGRESSIVE, RESTARTING], ids=["plain", "scans", "restarts"]
+)
+def test_a_harmless_oddity_is_read_and_hides_no_loss(oddity, data):
+    odd = ODDITIES[oddity]
+    assert np.array_equal(read_frame(odd(data), 64).frame, read_frame(data, 64).frame)
+    if oddity not in ("padding", "text at the end"):  # which would be decoded in the lost part
+        with pytest.raises(ImageError, match="damaged"):
+            read_frame(half_lost(odd(data)), 64)
+
+
+def zeroed(data, start, end):
+    start, end = int(len(data) * start), min(int(len(data) * end), len(data) - 2)
+    return data[:start] + bytes(end - start) + data[end:]
+
+
+def short_png():
+    rows = b"".join(b"\0" + row.tobytes() for row in PIXELS[:60])
+    return png(PIXELS)[:33] + chunk(b"IDAT", zlib.compress(rows)) + chunk(b"IEND", b"")
+
+
+def cut_jpeg_in_tiff():
+    data = encoded(PHOTO, "TIFF", compression="jpeg", quality=95)
+    return data[:4000] + b"\xff\xd9" + data[4002:]
+
+
+REFUSED = {
+    "cut between scans": (
+        lambda: PROGRESSIVE[: PROGRESSIVE.rindex(b"\xff\xc4")] + b"\xff\xd9",
+        "scans",
+    ),
+    "hole in a JPEG": (lambda: zeroed(JPEG, 0.4, 0.6), "damaged"),
+    "zeroed end of a JPEG": (lambda: zeroed(JPEG, 0.5, 1), "damaged"),
+    "cut JPEG in TIFF": (cut_jpeg_in_tiff, "damaged"),
+    "hole in a PNG": (lambda: zeroed(encoded(PHOTO, compress_level=0), 0.9, 0.902), "checksum"),
+    "short PNG": (short_png, "damaged"),
+    "PQ in PNG": (lambda: png(PIXELS, cICP=bytes([9, 16, 0, 1])), r"HDR \(PQ\)"),
+    "HLG in AVIF": (lambda: avif(PIXELS, 9, 18), r"HDR \(HLG\)"),
+    "unknown primaries": (lambda: avif(PIXELS, 10, 13), "colour space is not supported"),
+    "DNG": (lambda: tiff((PIXELS, {"extratags": [(50706, "B", 4, (1, 4, 0, 0))]})), "raw"),
+    "NEF": (
+        lambda: tiff(
+            (THUMBNAIL[0], {"subfiletype": 1, "subifds": 1}),
+            (TWELVE_BITS[..., 0], {"photometric": "cfa"}),
+        ),
+        "raw",
+    ),
+    "CR2": (lambda: b"II*\0\x10\0\0\0CR\2\0" + bytes(99), "raw"),
+    "CR3": (lambda: b"\0\0\0\x18ftypcrx \0\0\0\1crx isom", "raw"),
+    "RAF": (lambda: b"FUJIFILMCCD-RAW " + JPEG, "raw"),
+    "ImageJ's planes": (
+        lambda: tiff((PLANES, {"metadata": {"axes": "CYX"}}), imagej=True),
+        "planes",
+    ),
+    "planes as pages": (lambda: tiff(*PLANES), "planes"),
+    "unstated 12 bits in TIFF": (lambda: tiff(TWELVE_BITS), "8, 10 or 12 bits"),
+    "unstated 12 bits in PNG": (lambda: png(TWELVE_BITS), "8, 10 or 12 bits"),
+    "unstated 12 bits in an array": (lambda: TWELVE_BITS, "8, 10 or 12 bits"),
+    "float RGB TIFF": (
+        lambda: tiff((PIXELS / np.float32(255), {"photometric": "rgb"})),
+        "floating",
+    ),
+    "12-bit JPEG": (
+        lambda: JPEG.replace(b"\xc0\0\x11\x08", b"\xc1\0\x11\x0c"),
+        "12-bit JPEG is not",
+    ),
+    "JPEG XL": (lambda: b"\xff\x0a" + bytes(99), "JPEG XL is not supported"),
+    "video": (lambda: b"\0\0\0\x18ftypisom" + bytes(99), "a video"),
+}
+
+
+@pytest.mark.parametrize("way", REFUSED)
+def test_the_true_cause_is_named(way):
+    make, cause = REFUSED[way]
+    with pytest.raises(ImageError, match=cause):
+        read_frame(make(), 64)
+
+
+def test_running_out_of_memory_is_not_called_damage(monkeypatch):
+    def fail(*_, **__):
+        raise MemoryError
+
+    monkeypatch.setattr("simplejpeg.decode_jpeg", fail)
+    with pytest.raises(ImageError, match="not enough memory"):
+        read_frame(JPEG, 64)
+
+
+def zipped(content):
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w", zipfile.ZIP_DEFLATED) as archive:
+        archive.writestr("a.png", content)
+    return bytearray(file.getvalue())
+
+
+def test_deflate64_is_named(model, tmp_path):
+    data = zipped(encoded(PIXELS))
+    data[8] = data[data.rindex(b"PK\1\2") + 10] = 9
+    (result,) = model.stream(save(tmp_path / "a.zip", bytes(data)))
+    assert "Deflate64" in result.error
+
+
+def test_a_large_member_goes_through_a_file_that_is_then_removed(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("trt_skin.sources.archives.READ_AT_ONCE", 100)
+    monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
+    (result,) = model.stream(save(tmp_path / "a.zip", bytes(zipped(encoded(PIXELS)))))
+    assert (result.width, result.error) == (160, None)
+    assert [path.name for path in tmp_path.glob("trt-skin-*")] == []

@@ -1,0 +1,154 @@
+import sys
+
+import av
+import numpy as np
+import pytest
+
+from tests.runtime.pictures import DISPLAY_P3, encoded, in_space, lesion, photo, save
+from trt_skin import ImageError
+from trt_skin.decode import read_frame, read_picture
+from trt_skin.sources.video import video_stills
+
+PIXELS = lesion()
+_QUIET = {"x265-params": "log-level=none:pools=none:keyint=10:open-gop=0"}
+_OPTIONS = {"libx264": {"x264-params": "scenecut=0"}, "libx265": _QUIET}
+
+
+def write(path, stills, codec="libx264", matrix="ITU601", prepare=None, **settings):
+    settings = {"pix_fmt": "yuv420p", "gop_size": 10, "bit_rate": 2_000_000, **settings}
+    with av.open(path, "w") as container:
+        stream = container.add_stream(codec, 25, _OPTIONS.get(codec, {}))
+        encoder = stream.codec_context
+        encoder.height, encoder.width = stills[0].shape[:2]
+        for name, value in settings.items():
+            setattr(encoder, name, value)
+        if prepare:
+            prepare(stream)
+        for pixels in stills:
+            frame = av.VideoFrame.from_ndarray(
+                pixels, "rgb24" if pixels.itemsize == 1 else "rgb48le"
+            ).reformat(
+                format=encoder.pix_fmt, dst_colorspace=matrix, dst_color_range=encoder.color_range
+            )
+            container.mux(stream.encode(frame))
+        container.mux(stream.encode())
+    return path
+
+
+def assert_shows(path, expected=PIXELS):
+    picture = read_picture(next(video_stills(str(path))).load())
+    assert picture.pixels.shape == expected.shape == (picture.height, picture.width, 3)
+    assert np.median(np.abs(picture.pixels.astype(int) - expected).max(axis=2)) <= 3
+    assert np.abs(picture.pixels.astype(int) - expected).mean() < 3
+
+
+def hlg():
+    def curve(light):
+        scene = (light * 0.203) ** (1 / 1.2)
+        upper = 0.17883277 * np.log(np.maximum(12 * scene - 0.28466892, 1e-9)) + 0.55991073
+        return np.where(scene <= 1 / 12, np.sqrt(3 * scene), upper)
+
+    return in_space(PIXELS, BT2020, curve)
+
+
+def pq():
+    def curve(light):
+        power = (light * 0.0203) ** 0.1593017578125
+        return ((0.8359375 + 18.8515625 * power) / (1 + 18.6875 * power)) ** 78.84375
+
+    return in_space(PIXELS, BT2020, curve, 65535)
+
+
+BT2020 = [[0.6274, 0.3293, 0.0433], [0.0691, 0.9195, 0.0114], [0.0164, 0.088, 0.8956]]
+HDR = {"matrix": "BT2020", "colorspace": 9, "color_primaries": 9, "pix_fmt": "yuv420p10le"}
+COLOURS = {
+    "unstated": (lambda: PIXELS, {}),
+    "BT.709": (lambda: PIXELS, {"matrix": "ITU709", "colorspace": 1, "color_trc": 1}),
+    "full range": (lambda: PIXELS, {"color_range": 2}),
+    "Display P3": (lambda: in_space(PIXELS, *DISPLAY_P3), {"color_primaries": 12, "color_trc": 13}),
+    "HLG": (hlg, {**HDR, "color_trc": 18}),
+    "PQ": (pq, {**HDR, "color_trc": 16}),
+}
+
+
+@pytest.mark.parametrize("way", COLOURS)
+def test_a_videos_colours_are_converted(tmp_path, way):
+    make, settings = COLOURS[way]
+    assert_shows(write(tmp_path / "a.mp4", [make()], **settings))
+
+
+@pytest.mark.parametrize("mirrored", [False, True])
+@pytest.mark.parametrize("turns", range(4))
+def test_a_video_is_shown_as_its_display_matrix_says(tmp_path, turns, mirrored):
+    def turn(stream):
+        stream.set_display_rotation(90 * turns, hflip=mirrored)
+
+    stored = np.rot90(PIXELS[:, ::-1] if mirrored else PIXELS, -turns)
+    assert_shows(write(tmp_path / "a.mp4", [np.ascontiguousarray(stored)], prepare=turn))
+
+
+def test_oblong_pixels_are_made_square(tmp_path):
+    assert_shows(write(tmp_path / "a.mp4", [PIXELS[:, ::2].copy()], sample_aspect_ratio=2))
+
+
+def frames(path):
+    return [
+        None if isinstance(still.content, ImageError) else read_frame(still.content, 16).frame
+        for still in video_stills(str(path))
+    ]
+
+
+@pytest.mark.parametrize("where", ["inside", "across"])
+@pytest.mark.parametrize(
+    ("codec", "ending"),
+    [
+        *[("libx264", ending) for ending in ("mp4", "mkv", "m2ts", "avi")],
+        *[("libx265", "mp4"), ("mpeg4", "avi"), ("mjpeg", "mov")],
+    ],
+)
+def test_a_hole_gives_errors_and_every_other_still_is_sound(
+    tmp_path, monkeypatch, codec, ending, where
+):
+    monkeypatch.setenv("TRT_SKIN_THREADS", "4")
+    scene, noise = photo(200, 120), np.random.default_rng(0).integers(0, 9, (30, 120, 160, 1), "u1")
+    stills = [scene[:, at : at + 160] + noise[at] for at in range(30)]
+    layout = {"pix_fmt": "yuvj420p", "color_range": 2} if codec == "mjpeg" else {}
+    path = write(tmp_path / f"a.{ending}", stills, codec, **layout)
+    sound, data = frames(path), bytearray(path.read_bytes())
+    with av.open(path) as container:
+        packets = [(packet.pos, packet.size) for packet in container.demux()]
+    start = packets[11][0] + packets[11][1] // 2
+    end = start + 400 if where == "inside" else packets[14][0] + packets[14][1] // 2
+    data[start:end] = bytes(end - start)
+    found = frames(save(path, bytes(data)))
+    lost = [number for number, frame in enumerate(found) if frame is None]
+    assert len(sound) == 30 and all(frame is not None for frame in sound)
+    assert lost and lost[0] >= 10 and lost[-1] < 20
+    assert np.array_equal(found[:10], sound[:10]) and np.array_equal(found[-10:], sound[-10:])
+    for frame in found:
+        assert frame is None or any(np.array_equal(frame, other) for other in sound)
+    assert len(found) == 30 or ending == "m2ts"
+
+
+def test_a_transport_stream_is_known_by_its_content(model, tmp_path):
+    for ending in ("ts", "m2ts"):
+        path = write(tmp_path / f"a.{ending}", [photo()] * 3).rename(tmp_path / f"{ending}-clip")
+        assert [result.error for result in model.stream(path)] == [None] * 3
+
+
+def test_an_image_under_a_videos_name_is_an_image(model, tmp_path):
+    (result,) = model.stream(save(tmp_path / "a.mp4", encoded(PIXELS)))
+    assert (result.error, result.frame) == (None, None)
+
+
+def test_a_playlist_under_a_videos_name_leads_nowhere(model, tmp_path):
+    write(tmp_path / "other.mp4", [PIXELS])
+    (result,) = model.stream(save(tmp_path / "a.mp4", b"ffconcat version 1.0\nfile other.mp4\n"))
+    assert "video" in result.error
+
+
+def test_without_pyav_a_video_says_what_to_install(model, tmp_path, monkeypatch):
+    path = write(tmp_path / "a.mp4", [PIXELS])
+    monkeypatch.setitem(sys.modules, "av", None)
+    monkeypatch.delitem(sys.modules, "trt_skin.decode.video", raising=False)
+    assert "pip install av" in next(model.stream(path)).error
