@@ -67,10 +67,10 @@ def jpeg_inside():
     return wrapped(jpeg(subsampling=1))
 
 
-def unmarked_rgb_jpeg():
+def unmarked_rgb_jpeg(marker=b""):
     """Red, green and blue where a plain JPEG has YCbCr, with only the tags to say so."""
     data = jpeg(Image.frombytes("YCbCr", (160, 120), PIXELS.tobytes()))
-    return wrapped(data[:2] + data[20:], colours="RGB")
+    return wrapped(data[:2] + marker + data[20:], colours="RGB")
 
 
 def big_endian_palette():
@@ -115,6 +115,7 @@ WAYS = {
         jpeg(PIXELS[..., [1, 0, 2]], icc_profile=swapped_profile())
     ),
     "adobe marker": lambda: wrapped(jpeg()[:2] + ADOBE_YCBCR + jpeg()[2:]),
+    "short adobe marker": lambda: unmarked_rgb_jpeg(b"\xff\xee\0\x0cAdobe\0\0\0\0\0"),
     "ycbcr jpeg called rgb": lambda: wrapped(jpeg(), colours="RGB"),
     "rgb jpeg called ybr": lambda: wrapped(jpeg(keep_rgb=True), colours="YBR_FULL"),
     "jpeg in pieces": lambda: wrapped(jpeg(), pieces=3),
@@ -307,7 +308,7 @@ def test_a_seg_that_cannot_be_made_is_an_error(infer, tmp_path):
     source = dicom(PIXELS)
     del source.StudyInstanceUID
     save(tmp_path / "a.dcm", dicom_bytes(source))
-    infer("a.dcm", "-o", "out", "--dicom-seg")
+    infer("a.dcm", "-o", "out", "--dicom-seg", status=1)
     (row,) = read_rows(tmp_path / "out")
     assert row["status"] == "error" and "StudyInstanceUID" in row["error"]
 

@@ -4,6 +4,7 @@ import io
 import struct
 import zipfile
 import zlib
+from pathlib import Path
 
 import cv2
 import numpy as np
@@ -29,6 +30,7 @@ PIXELS, PHOTO = lesion(), photo()
 ADOBE, P3 = in_space(PIXELS, *ADOBE_RGB), in_space(PIXELS, *DISPLAY_P3)
 LINEAR = in_space(PIXELS, np.eye(3), lambda light: light)
 TWELVE_BITS = np.rint(PIXELS / 255 * 4095).astype(np.uint16)
+HEIC = Path(__file__).with_name("synthetic_turned.heic")
 JPEG = encoded(PHOTO, "JPEG", quality=95)
 PROGRESSIVE = encoded(PHOTO, "JPEG", quality=95, progressive=True)
 RESTARTING = encoded(PHOTO, "JPEG", quality=95, restart_marker_rows=1)
@@ -113,7 +115,7 @@ SAME = {
         )
         for kind in ("JPEG", "PNG", "WEBP")
     },
-    "Adobe RGB in TIFF's EXIF": lambda: encoded(ADOBE, "TIFF", exif=exif_space(0xFFFF, "R03")),
+    "Adobe RGB in TIFF's EXIF": lambda: encoded(ADOBE, "TIFF", exif=exif_space(2)),
     "Adobe RGB by number": lambda: encoded(ADOBE, exif=exif_space(2)),
     "merely uncalibrated": lambda: encoded(PIXELS, exif=exif_space(0xFFFF)),
     "profile in BMP": bmp_with_profile,
@@ -194,6 +196,18 @@ REFUSED = {
     "zeroed end of a JPEG": (lambda: zeroed(JPEG, 0.5, 1), "damaged"),
     "cut JPEG in TIFF": (cut_jpeg_in_tiff, "damaged"),
     "hole in a PNG": (lambda: zeroed(encoded(PHOTO, compress_level=0), 0.9, 0.902), "checksum"),
+    **{
+        f"hole in {kind}": (
+            lambda kind=kind: zeroed(encoded(photo(400, 300), kind, quality=90), 0.5, 0.7),
+            "zeros",
+        )
+        for kind in ("AVIF", "WEBP", "JPEG2000")
+    },
+    "hole in HEIC": (lambda: zeroed(HEIC.read_bytes(), 0.8, 0.9), "zeros"),
+    "hole in a deflated TIFF": (
+        lambda: zeroed(encoded(PHOTO, "TIFF", compression="tiff_adobe_deflate"), 0.3, 0.32),
+        "damaged",
+    ),
     "short PNG": (short_png, "damaged"),
     "PQ in PNG": (lambda: png(PIXELS, cICP=bytes([9, 16, 0, 1])), r"HDR \(PQ\)"),
     "HLG in AVIF": (lambda: avif(PIXELS, 9, 18), r"HDR \(HLG\)"),
@@ -235,6 +249,13 @@ def test_the_true_cause_is_named(way):
     make, cause = REFUSED[way]
     with pytest.raises(ImageError, match=cause):
         read_frame(make(), 64)
+
+
+@pytest.mark.parametrize("kind", ["AVIF", "WEBP", "JPEG2000"])
+def test_a_wide_black_border_is_not_taken_for_a_hole(kind):
+    pixels = np.zeros((1200, 1600, 3), np.uint8)
+    pixels[-120:, :160] = PHOTO
+    assert read_frame(encoded(pixels, kind, quality=100, speed=10), 64).width == 1600
 
 
 def test_running_out_of_memory_is_not_called_damage(monkeypatch):

@@ -135,7 +135,8 @@ class DicomImage:
         file.seek(start + size * self.frames)
         if spare < 0 or (spare > 1 and file.read(min(spare, 1 << 20)).strip(b"\0")):
             raise _disagreement("size, samples or number of frames")
-        return [[(start + frame * size, size)] for frame in range(self.frames)]
+        # An odd last byte may have changed places with its padding.
+        return [[(start + frame * size, size + size % 2)] for frame in range(self.frames)]
 
     def _fragments(self, file: IO[bytes]) -> list[list[_Span]]:
         """Where compressed frames lie. The table of offsets is often empty, and sometimes wrong."""

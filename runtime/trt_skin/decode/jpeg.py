@@ -61,9 +61,9 @@ def read_header(data: bytes) -> Header:
         if marker in _KINDS and not header.kind:
             header.bits, header.height, header.width, count = struct.unpack_from(">BHHB", body)
             header.kind, header.components = marker, body[6 : 6 + 3 * count]
-        elif marker == _JFIF and body.startswith(b"JFIF\0"):
+        elif marker == _JFIF and body.startswith(b"JFIF\0") and len(body) >= 14:
             header.marked = True
-        elif marker == _ADOBE and body.startswith(b"Adobe"):
+        elif marker == _ADOBE and body.startswith(b"Adobe") and len(body) >= 12:  # as in libjpeg
             header.marked, header.info["adobe_transform"] = True, body[11:12]
         elif marker == _EXIF and body.startswith(b"Exif\0\0"):
             header.info["exif"] = header.info.get("exif", body[:6]) + body[6:]
@@ -218,9 +218,9 @@ def tidied(data: bytes, header: Header, colour_markers: bool = True) -> bytes:
         segment, scan = bytearray(data[start:end]), end if marker == _SCAN else None
         if marker >= _JFIF and not colour_markers:
             continue
-        if marker == _JFIF and segment[4:9] == b"JFIF\0":
+        if marker == _JFIF and segment[4:9] == b"JFIF\0" and len(segment) >= 18:
             segment[9:10] = b"\1"  # the version
-        elif marker == _ADOBE and segment[4:9] == b"Adobe":
+        elif marker == _ADOBE and segment[4:9] == b"Adobe" and len(segment) >= 16:
             if segment[15:16] != b"\0":
                 segment[15:16] = b"\2" if len(header.components) == 12 else b"\1"
         elif marker == _SCAN and header.kind in _SEQUENTIAL_KINDS:

@@ -11,7 +11,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image, ImageFile
 
-from trt_skin.decode import budget, colour, metadata
+from trt_skin.decode import budget, colour, containers, metadata
 from trt_skin.decode.arrays import as_rgb, eight_bits, white_level
 from trt_skin.decode.metadata import Info
 from trt_skin.decode.picture import FEW_PIXELS, MAX_PIXELS, Fit, Pixels, Raster, check_size
@@ -30,11 +30,11 @@ _FORMATS = {
     "PPM": ("Ppm", 4),
 }
 _HEADER_READERS = {
-    "PNG": metadata.read_png,
-    "AVIF": metadata.read_heif,
-    "HEIF": metadata.read_heif,
-    "JPEG2000": metadata.read_jp2,
-    "BMP": metadata.read_bmp,
+    "PNG": containers.read_png,
+    "AVIF": containers.read_heif,
+    "HEIF": containers.read_heif,
+    "JPEG2000": containers.read_jp2,
+    "BMP": containers.read_bmp,
 }
 _ROW_BYTES = 8  # Pillow's pointer to each row
 _BAND_PIXELS = 1 << 20
@@ -59,11 +59,12 @@ def from_file(file: IO[bytes], kind: str, fit: Fit) -> Raster:
             from trt_skin.decode.tiff import check_strips
 
             check_strips(file, image.tag_v2)
+        containers.check_holes(file, kind, width * height)
         tags = _exif(image) if kind == "TIFF" else None  # loading turns a TIFF, and drops its file
         to_srgb = metadata.conversion_of({**image.info, **info}, tags) if tags else None
         image.load()
         if kind == "PNG" and not _rows(image, image.height - 1, image.height, raw=True).any():
-            metadata.check_png_rows(file)
+            containers.check_png_rows(file)
         rows = partial(_rows, image)
         # Pillow keeps the upper 8 of 16 bits, which is too few if the picture does not fill them.
         if deep and max(high for _, high in image.getextrema()[:3]) < 64:

@@ -2,6 +2,7 @@
 
 import io
 import re
+import zlib
 from itertools import islice
 from typing import IO, Any
 
@@ -14,7 +15,8 @@ from trt_skin.errors import ImageError
 
 _SUBFILE_TYPE, _MAX_SAMPLE, _S_MAX_SAMPLE, _DNG_VERSION = 254, 281, 341, 50706
 _GREY, _SENSOR = (0, 1), (32803, 34892)  # photometric interpretations
-_JPEG = 7
+_JPEG, _DEFLATE = 7, (8, 32946)
+_BLOCK = 1 << 14  # inflates to 16 MB at most
 # None, fax, LZW, JPEG, Deflate, PackBits, LZMA and Zstandard: what Pillow's wheels decode.
 _COMPRESSIONS = (1, 2, 3, 4, 5, 6, _JPEG, 8, 32771, 32773, 32946, 34925, 50000)
 _MOST_PAGES = 8  # that are looked at
@@ -51,14 +53,14 @@ def open_tiff(file: IO[bytes]) -> tuple[tiff.TiffImageFile, Info]:
 
 
 def check_strips(file: IO[bytes], page: Page) -> None:
-    """libtiff only warns of a damaged JPEG strip, and Pillow leaves a missing strip black."""
+    """libtiff only warns of damaged JPEG and skips Deflate's checksum. Lost strips stay black."""
     tiled = tiff.TILEOFFSETS in page
     starts = _values(page, tiff.TILEOFFSETS if tiled else tiff.STRIPOFFSETS)
     lengths = _values(page, tiff.TILEBYTECOUNTS if tiled else tiff.STRIPBYTECOUNTS)
     height = page[tiff.IMAGELENGTH]
     if not tiled and len(starts) * page.get(tiff.ROWSPERSTRIP, height) < height:
         raise ValueError("some of its strips are missing")
-    if page.get(tiff.COMPRESSION) != _JPEG:
+    if page.get(tiff.COMPRESSION) not in (_JPEG, *_DEFLATE):
         return
     size = file.seek(0, io.SEEK_END)
     if sum(lengths) > size:
@@ -66,12 +68,23 @@ def check_strips(file: IO[bytes], page: Page) -> None:
     tables = page.get(tiff.JPEGTABLES, b"\xff\xd8\xff\xd9")[:-2]
     for start, length in zip(starts, lengths, strict=True):
         file.seek(start)
+        if page[tiff.COMPRESSION] in _DEFLATE:
+            _check_deflated(file.read(length))
+            continue
         data = tables + file.read(length)[2:]
         header = jpeg.read_header(data)
         if header.width * header.height > 4 * max(page[tiff.IMAGEWIDTH] * height, 1 << 20):
             raise ValueError("a strip is larger than the picture")
         if not jpeg.is_whole(data):
             raise ValueError("part of a JPEG strip is lost")
+
+
+def _check_deflated(data: bytes) -> None:
+    stream = zlib.decompressobj()
+    for start in range(0, len(data), _BLOCK):
+        stream.decompress(data[start : start + _BLOCK])
+    if data and not stream.eof:
+        raise ValueError("a strip does not reach its checksum")
 
 
 def _pages(file: IO[bytes]) -> list[Page]:

@@ -15,7 +15,7 @@ from trt_skin.decode.formats import HEAD_SIZE
 from trt_skin.decode.read import READ_AT_ONCE, decoding
 from trt_skin.errors import ImageError
 from trt_skin.sources.folders import NOT_IMAGES, Tally
-from trt_skin.sources.item import Item, LazyContent
+from trt_skin.sources.item import Input, LazyContent
 from trt_skin.sources.kinds import is_passed_over, kind_of
 
 _LARGEST_MEMBER = 1 << 30
@@ -27,7 +27,7 @@ _ZIP_METHODS = {1: "Shrink", 6: "Implode", 9: "Deflate64", 95: "XZ", 98: "PPMd"}
 _Member = tuple[str, str, "partial[bytes]", Any]
 
 
-def members(path: str, tally: Tally) -> Iterator[Item]:
+def members(path: str, tally: Tally) -> Iterator[Input]:
     """A damaged archive gives the members before the damage, and then an error of its own."""
     try:
         with decoding("zip" if path.lower().endswith(".zip") else "tar"):
@@ -43,9 +43,9 @@ def members(path: str, tally: Tally) -> Iterator[Item]:
                 if kind is None or kind == "video":
                     tally[NOT_IMAGES] += 1
                 else:
-                    yield Item(f"{path}/{name}", content, kind, member=name, version=version)
+                    yield Input(f"{path}/{name}", content, kind, member=name, version=version)
     except ImageError as error:
-        yield Item(path, error)
+        yield Input(path, error)
 
 
 def _wanted(name: str) -> bool:

@@ -47,25 +47,11 @@ class Still:
         return _loaded(self.content)
 
 
-@dataclass(slots=True)
-class Item(Input):
-    frame: int | None = None
-    fps: float | None = None
-    index: int = 0
-    key: int = 0
-    name: str = ""
-
-    @property
-    def stem(self) -> str:
-        return self.name if self.frame is None else f"{self.name}/{self.frame:06}"
-
-
 @dataclass(frozen=True, slots=True)
 class LazyContent:
     """Content that is read by the thread that decodes it, and only if it is needed."""
 
     get: Callable[[], Any]
-    owner: Any = None  # the `DicomImage` that it is a frame of
 
 
 def _loaded(content: Any) -> Any:

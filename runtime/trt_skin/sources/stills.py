@@ -1,14 +1,13 @@
 """From inputs to single images: videos, cameras and multi-frame DICOM files are opened here."""
 
 import threading
-from collections.abc import Iterable, Iterator
-from dataclasses import replace
+from collections.abc import Iterator
 
 from trt_skin.decode.read import dicom_frames_in
 from trt_skin.errors import ImageError
 from trt_skin.sources.camera import camera_stills
 from trt_skin.sources.folders import Tally
-from trt_skin.sources.item import Input, Item, Still
+from trt_skin.sources.item import Input, Still
 from trt_skin.sources.video import video_stills
 
 
@@ -34,16 +33,3 @@ def dicom_stills(input: Input) -> list[Still]:
     if frames is None:
         return [Still(content)]
     return [Still(frame, frame.number if len(frames) > 1 else None) for frame in frames]
-
-
-def frames_of(inputs: Iterable[Item], tally: Tally, stop: threading.Event) -> Iterator[Item]:
-    for item in inputs:
-        if item.kind == "image":
-            yield item
-        else:
-            for still in stills_of(item, tally, stop):
-                yield replace(item, content=still.content, frame=still.frame, fps=still.fps)
-
-
-def dicom_frames(item: Item) -> list[Still]:
-    return dicom_stills(item)
