@@ -25,19 +25,31 @@ def stamp(kernel: Kernel) -> str:
 
 
 def compile_ptx(kernel: Kernel) -> str:
-    """Runs NVRTC, which needs no GPU."""
-    source = SOURCE.read_text("utf-8") + kernel.definition
+    return stamp(kernel) + portable_ptx(SOURCE, kernel.definition)
+
+
+def portable_ptx(path: Path, addition: str = "") -> str:
+    """PTX that any driver from CUDA 12.0 on loads, for any GPU from Turing on."""
+    ptx = run_nvrtc(path, "compute_{}{}".format(*LEAST_CAPABILITY), addition)
+    text = ptx.decode().rstrip("\0\n") + "\n"
+    return re.sub(r"(?m)^\.version .*$", f".version {PTX_VERSION}", text)
+
+
+def run_nvrtc(path: Path, architecture: str, addition: str = "") -> bytes:
+    """PTX for a `compute_NN`, and machine code for an `sm_NN`. It needs no GPU."""
+    source = path.read_text("utf-8") + addition
     options = [
-        "--gpu-architecture=compute_{}{}".format(*LEAST_CAPABILITY),
+        f"--gpu-architecture={architecture}",
         "--std=c++17",
-        f"--include-path={SOURCE.parent}",
+        f"--include-path={path.parent}",
         f"--include-path={find_nvidia_header_directory('cudart')}",
     ]
-    program = call(nvrtc.nvrtcCreateProgram, source.encode(), SOURCE.name.encode(), 0, [], [])
+    kind = "CUBIN" if architecture.startswith("sm_") else "PTX"
+    program = call(nvrtc.nvrtcCreateProgram, source.encode(), path.name.encode(), 0, [], [])
     try:
         call(nvrtc.nvrtcCompileProgram, program, len(options), [o.encode() for o in options])
-        ptx = bytearray(call(nvrtc.nvrtcGetPTXSize, program))
-        call(nvrtc.nvrtcGetPTX, program, ptx)
+        code = bytearray(call(getattr(nvrtc, f"nvrtcGet{kind}Size"), program))
+        call(getattr(nvrtc, f"nvrtcGet{kind}"), program, code)
     except RuntimeError as error:
         log = bytearray(call(nvrtc.nvrtcGetProgramLogSize, program))
         call(nvrtc.nvrtcGetProgramLog, program, log)
@@ -45,8 +57,7 @@ def compile_ptx(kernel: Kernel) -> str:
         raise
     finally:
         call(nvrtc.nvrtcDestroyProgram, program)
-    text = ptx.decode().rstrip("\0\n") + "\n"
-    return stamp(kernel) + re.sub(r"(?m)^\.version .*$", f".version {PTX_VERSION}", text)
+    return bytes(code)
 
 
 def main() -> None:

@@ -16,6 +16,7 @@ from trt_skin.backends.cuda.device_frames import PTX, FrameMaker, GpuFrame
 from trt_skin.decode import read_frame
 from trt_skin.errors import ImageError
 from trt_skin.synthetic import draw
+from trt_skin_kernels.compile import run_nvrtc
 
 SIZE = 50  # no multiple of the kernel's block
 
@@ -54,7 +55,7 @@ def assert_like_the_cpu(made, pixels, on_gpu):
 def test_the_shipped_ptx_is_of_this_source_and_the_source_compiles():
     assert PTX.read_text().startswith(ptx.stamp()), "run python -m tests.gpu.ptx"
     for architecture in (75, 86, 89, 90, 120):
-        assert ptx.compile_for(f"sm_{architecture}").startswith(b"\x7fELF")
+        assert run_nvrtc(ptx.SOURCE, f"sm_{architecture}").startswith(b"\x7fELF")
 
 
 @pytest.mark.parametrize(

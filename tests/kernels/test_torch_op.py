@@ -9,8 +9,8 @@ import torch
 from torch._subclasses.fake_tensor import FakeTensorMode
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from tests.kernels.cases import make_inputs, relative_error
-from trt_skin_kernels import reference, torch_op
+from tests.kernels.cases import make_inputs, reference, relative_error
+from trt_skin_kernels import torch_op
 
 
 def tensors(shape, dtype):
@@ -20,7 +20,7 @@ def tensors(shape, dtype):
 def test_the_reference_agrees_with_a_case_worked_by_hand():
     # sigmoid(q·k) = [[1/2, 3/4], [1/2, 1/2]]; times v, [[11/4, 4], [2, 3]]; a swaps the columns.
     q, k = [[1, 0], [0, 0]], [[0, np.log(3)], [5, 7]]
-    out = reference.farm_attention(q, k, [[1, 2], [3, 4]], [[0, 1], [1, 0]])
+    out = reference(q, k, [[1, 2], [3, 4]], [[0, 1], [1, 0]])
     np.testing.assert_allclose(out, np.array([[4, 11 / 4], [3, 2]]) / 4)
 
 
@@ -91,7 +91,7 @@ def test_the_driver_gets_contiguous_inputs_and_the_current_stream(monkeypatch):
             return np.ctypeslib.as_array(pointer, tuple(shape))
 
         assert (dtype, stream) == ("float32", 1234)
-        view(out)[:] = reference.farm_attention(*map(view, inputs))
+        view(out)[:] = reference(*map(view, inputs))
 
     monkeypatch.setattr(driver, "launch", launch)
     monkeypatch.setattr(torch.cuda, "current_stream", lambda _: SimpleNamespace(cuda_stream=1234))

@@ -159,7 +159,7 @@ def build_engine(
 def _describe(graph: BundleGraph, precision: str, target: Target) -> EngineInfo:
     return EngineInfo(
         bundle=graph.digest,
-        precision=precision,
+        precision=precision,  # type: ignore[arg-type]
         batch_sizes=list(BATCH_SIZES),
         architectures=list(target.architectures),
         library=target.library.name,

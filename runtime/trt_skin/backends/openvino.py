@@ -24,6 +24,7 @@ from trt_skin.backends.base import (
     output_names,
 )
 from trt_skin.backends.cache import DerivedGraph, key, only_maker, read_entry, write_entry
+from trt_skin.backends.select import precisions_of
 from trt_skin.bundle import BundleGraph
 from trt_skin.errors import BackendError
 from trt_skin.system import THREADS_ALONE, cache_folder, core_count
@@ -86,7 +87,7 @@ class OpenVinoBackend(Backend):
         if options.device not in (None, "cpu"):
             raise BackendError(f"openvino cannot run on {options.device}: use --device cpu")
         _Threads.require()
-        offered = ("bf16", "fp32") if has_bf16() else ("fp32",)
+        offered = [each for each in precisions_of(self.name, "cpu") if each != "bf16" or has_bf16()]
         self.precision = options.precision or offered[0]
         if self.precision not in offered:
             raise BackendError(

@@ -7,14 +7,19 @@ from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
 from functools import cached_property
 from pathlib import Path
+from typing import Annotated, Literal
 
-from trt_skin.backends.select import precisions_of
+import msgspec
+
 from trt_skin.bundle import WHOLE, BundleGraph
 from trt_skin.errors import BackendError
 from trt_skin.files import write_atomically
 
 _LARGEST_DESCRIPTION = 65_536  # bytes, where a real one has under a thousand
-_LARGEST_BATCH = 256
+_Name = Annotated[
+    str, msgspec.Meta(pattern=r"\A[^\x00-\x1f\ud800-\udfff]{0,256}\Z")
+]  # fit for a one-line message
+_BatchSize = Annotated[int, msgspec.Meta(ge=1, le=256)]  # it sizes buffers
 
 
 class EngineError(BackendError):
@@ -27,15 +32,16 @@ class EngineError(BackendError):
 
 @dataclass(frozen=True)
 class EngineInfo:
-    bundle: str  # `BundleGraph.digest`
-    precision: str
-    batch_sizes: list[int]  # optimisation profile i has the one batch size batch_sizes[i]
-    architectures: list[str]
-    library: str  # the Python module that built it
-    library_version: str
-    trt_skin_version: str
+    bundle: _Name  # `BundleGraph.digest`
+    precision: Literal["fp16", "fp32", "int8"]
+    # Optimisation profile i has the one batch size batch_sizes[i].
+    batch_sizes: Annotated[list[_BatchSize], msgspec.Meta(min_length=1, max_length=16)]
+    architectures: list[_Name]
+    library: _Name  # the Python module that built it
+    library_version: _Name
+    trt_skin_version: _Name
     plugin: bool  # whether FARM's attention is the fused kernel
-    gpu: str | None = None  # the card that TensorRT 11 tuned it on
+    gpu: _Name | None = None  # the card that TensorRT 11 tuned it on
     milliseconds: dict[str, dict[str, float]] = field(default_factory=dict)  # FARM: batch: time
 
     @classmethod
@@ -46,28 +52,11 @@ class EngineInfo:
             with _readable(), beside.open("rb") as file:
                 fields = json.loads(file.read(_LARGEST_DESCRIPTION))
             digest = fields.pop("sha256")
-            info = cls(**fields)
-            info._check()
+            # The class refuses a field that it lacks, and msgspec one of the wrong kind.
+            info = msgspec.convert(vars(cls(**fields)), cls)
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             raise EngineError(beside, "is damaged, or from another version") from error
         return info, digest
-
-    def _check(self) -> None:
-        """Raise unless each field is of its kind: they size buffers and appear in messages."""
-        sizes = self.batch_sizes
-        names = [self.bundle, self.library, self.library_version, self.trt_skin_version]
-        names += [*self.architectures, *([] if self.gpu is None else [self.gpu])]
-        times = [time for each in self.milliseconds.values() for time in each.values()]
-        if not (
-            all(name.isprintable() and len(name) <= 256 for name in names)
-            and self.precision in precisions_of("tensorrt", "cuda")
-            and type(self.architectures) is type(sizes) is list
-            and 0 < len(sizes) == len(set(sizes))
-            and all(type(size) is int and 0 < size <= _LARGEST_BATCH for size in sizes)
-            and type(self.plugin) is bool
-            and all(type(time) in (int, float) for time in times)
-        ):
-            raise ValueError("a field is not of its kind")
 
 
 @dataclass(frozen=True)
