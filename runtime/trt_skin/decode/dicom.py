@@ -6,7 +6,7 @@ import struct
 import threading
 import zlib
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from functools import partial
 from typing import IO, Any
 
@@ -80,9 +80,13 @@ class DicomImage:
         with self.lock:
             declared, spacing = self._declared_colours(), self._spacing(frame)
         with self._open() as file:
-            kind = self._kind(_read(file, [(spans[0][0], min(spans[0][1], 16))]))
-            memory = math.prod(self._size) * (6 if kind == "JPEG" else 32 if kind else 12)
-            with budget.reserve(memory + 2 * sum(length for _, length in spans)):
+            head = _read(file, [(spans[0][0], min(spans[0][1], 1 << 17))])
+            kind = self._kind(head)
+            memory = math.prod(self._size) * (32 if kind == "JPEG2000" else 12)
+            if kind == "JPEG" and self._samples == 3 and self._bits == 8:
+                with suppress(ValueError, struct.error):  # the header may be longer than that
+                    memory = jpeg.memory_for(jpeg.read_header(head), fit)
+            with budget.reserve(memory + 3 * sum(length for _, length in spans)):
                 raster = self._decode(_read(file, spans), kind, fit).lightened(fit)
         # Converters put sRGB in the tags by default, so what the frame itself says comes first.
         to_srgb = raster.to_srgb or metadata.conversion_of(declared, None)

@@ -37,7 +37,7 @@ _OTHERS = {
     "PDF": rb"%PDF-",
 }
 _VIDEO = re.compile(
-    rb".{4}(?:ftyp(?:iso|mp4|avc|qt|M4V|3g|XAVC|MSNV)|moov|mdat|wide)"  # MP4 and QuickTime
+    rb"\x00.{3}(?:ftyp(?:iso|mp4|avc|qt|M4V|3g|XAVC|MSNV)|moov|mdat|wide)"  # MP4 and QuickTime
     rb"|RIFF.{4}AVI|\x1a\x45\xdf\xa3|\x30\x26\xb2\x75|FLV\x01"  # AVI, Matroska, WMV and Flash
     rb"|\x00\x00\x01\xba"  # MPEG's program stream
     # Its transport stream, alone or with a camcorder's time before each packet. Text has no NUL.

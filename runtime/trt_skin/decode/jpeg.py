@@ -76,6 +76,8 @@ def read_header(data: bytes) -> Header:
             header.one_scan = whole and header.kind not in _PROGRESSIVE_KINDS
             if profile:
                 header.info["icc_profile"] = b"".join(part[14:] for part in sorted(profile))
+            if header.width and not header.height and b"\xff\xdc\0\4" in data:
+                raise ImageError("JPEG that states its height last is not supported: save it again")
             check_size(header.width, header.height)
             return header
     raise ValueError("no pixels after the header")

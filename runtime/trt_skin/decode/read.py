@@ -147,6 +147,10 @@ def decoding(kind: str) -> Iterator[None]:
             else " ".join(str(getattr(error, "strerror", "") or error).split())
         )
         cause = cause or type(error).__name__
+        if kind in ("HEIF", "BMP") and re.search("(?i)unsupported|no decoding plugin", cause):
+            raise ImageError(
+                f"this kind of {kind} is not supported ({cause}): export it as JPEG or PNG"
+            ) from error
         raise ImageError(
             f"the {kind} data is truncated or damaged ({cause}): copy or export it again"
         ) from error
