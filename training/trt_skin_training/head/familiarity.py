@@ -11,24 +11,26 @@ from trt_skin_training.head.weights import HeadWeights
 AXES = 256
 UNFAMILIAR_SHARE = 0.012  # of validation images
 TOLERATED_SHARE = 0.03  # of a clinic's images, flagged after a refit
-WIDENINGS = (0.03, 0.1, 0.3, 1.0)  # shares of a clinic's spread that a refit tries to add
+# How much of a clinic's spread a refit adds: the first that leaves at most the second flagged.
+# Past the second, pictures of other things begin to pass, so it takes more to go on.
+WIDENINGS = {0.01: 0.05, 0.03: 0.2, 0.08: 0.25, 0.2: 0.25, 1.0: 1.0}
 LET_THROUGH = 0.05  # of the held-out pictures that the gate is to stop
 GATE_OPEN = 2.0  # a logit at which the gate takes little from the familiarity
 
 
-def gaussian(covariance: NDArray, count: int) -> dict[str, NDArray]:
+def gaussian(covariance: NDArray, count: int, floor: float = 0) -> dict[str, NDArray]:
     """A variance of its own along each of `count` leading axes, and one for all the rest."""
     variances, axes = np.linalg.eigh(covariance)
     variances = np.append(variances[-count:], variances[:-count].mean())
     return {
         "axes": axes[:, -count:].astype(np.float16).astype(np.float32),
-        "precisions": (1 / (variances + 1e-3 * variances.mean())).astype(np.float32),
+        "precisions": (1 / (variances + floor * variances.mean())).astype(np.float32),
     }
 
 
 def gaussian_around(values: NDArray) -> dict[str, NDArray]:
     count = max(1, min(AXES, len(values) // 4, values.shape[1] // 2))
-    return gaussian(np.cov(values.T), count)
+    return gaussian(np.cov(values.T), count, floor=1e-3)
 
 
 def least_familiar(scores: NDArray) -> float:
@@ -56,7 +58,7 @@ def gated(
 
 
 def widened(head: HeadWeights, threshold: float, clinic: Features, halves: NDArray) -> HeadWeights:
-    """`head`, with as little of a clinic's spread added as makes its new images familiar.
+    """`head`, reaching to a clinic's mean, with as little of its spread as its new images need.
 
     Each of the two `halves` stands in for new images once. The threshold stays, so that pictures
     of other things are flagged as before.
@@ -69,14 +71,15 @@ def widened(head: HeadWeights, threshold: float, clinic: Features, halves: NDArr
     own = head.axes * (np.array(along) - across) @ head.axes.T + across * np.eye(len(head.centre))
 
     def adding(share: float, rows: NDArray) -> HeadWeights:
-        x = rows - head.centre
-        added = gaussian(own + share * x.T @ x / len(x), len(along))
+        shift = rows.mean(0) - head.centre
+        spread = np.cov(rows.T, bias=True)
+        added = gaussian(own + np.outer(shift, shift) + share * spread, len(along))
         return replace(head, axes=added["axes"], precisions=added["precisions"])
 
     def suffices(share: float) -> bool:
         scores = [adding(share, values[h]).familiarity(values[~h]) for h in (halves, ~halves)]
-        return bool(np.mean(np.concatenate(scores) < threshold) <= TOLERATED_SHARE)
+        return bool(np.mean(np.concatenate(scores) < threshold) <= WIDENINGS[share])
 
     if np.mean(head.familiarity(values) < threshold) <= TOLERATED_SHARE:
         return head
-    return adding(next(filter(suffices, WIDENINGS[:-1]), WIDENINGS[-1]), values)
+    return adding(next(filter(suffices, WIDENINGS)), values)

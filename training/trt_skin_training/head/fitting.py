@@ -21,7 +21,7 @@ LESION_AREA = 0.001
 SENSITIVITY = 0.9  # that the default threshold is set for
 LEAST_MALIGNANT = 10  # fewer images cannot show where that lies
 UNSEEN_MARGIN = 1.0  # on a threshold's odds, for a model that is meant for many clinics
-ABSENT = -30.0  # the offset to the logit of a class that the images lack
+ANCHORS = 2.0  # in a refit, the least that the old landmarks weigh beside the new images
 
 Setting = tuple[float, float]  # gamma and C
 
@@ -48,7 +48,7 @@ class Fit:
 class Solution:
     """The KELMs that follow from labelled features, for every setting.
 
-    With a `start`, they learn what that head gets wrong among the classes that are present.
+    With a `start`, they learn what that head gets wrong.
     """
 
     def __init__(self, known: Features, plan: Plan, centre: NDArray, start: HeadWeights | None):
@@ -59,11 +59,16 @@ class Solution:
         chosen = np.unique(draw_epoch(share, plan.landmarks, np.random.default_rng(0)))
         marks = x if len(x) <= plan.landmarks else x[chosen]
         self.landmarks = marks = marks.astype(np.float16).astype(np.float32)
-        targets = np.eye(plan.classes)[known.labels]
+        targets, weights = np.eye(plan.classes)[known.labels], share * len(x)
         if start is not None:
-            targets -= softmax(start.logits(known.values) + ABSENT * ~targets.any(0))
+            targets -= softmax(start.logits(known.values))
+            # The start's landmarks are images of its own clinics, where nothing should change.
+            anchor = max(1, ANCHORS * len(x) / len(start.landmarks))
+            x = np.concatenate([x, start.landmarks])
+            targets = np.pad(targets, [(0, len(start.landmarks)), (0, 0)])
+            weights = np.append(weights, np.full(len(start.landmarks), anchor))
         self._kelms = {
-            g: Kelm(rbf(x, marks, g), rbf(marks, marks, g), targets, share * len(x))
+            g: Kelm(rbf(x, marks, g), rbf(marks, marks, g), targets, weights)
             for g in (GAMMAS if start is None else start.gamma.tolist())
         }
 
@@ -123,7 +128,7 @@ def assumed_mix(known: Features, held: Features, classes: int) -> tuple[NDArray,
     mixes = Mixes(known.sets, known.labels, np.ones(len(known)), classes)
     mix = np.sqrt(mixes.pooled) / np.sqrt(mixes.pooled).sum()
     with np.errstate(invalid="ignore"):
-        return mix, np.nan_to_num(mixes.offsets(held.sets, mix), nan=ABSENT)
+        return mix, np.nan_to_num(mixes.offsets(held.sets, mix))
 
 
 def fit_head(train: Features, val: Features, plan: Plan, strange: Sequence[NDArray] = ()) -> Fit:

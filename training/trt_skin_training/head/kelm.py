@@ -37,9 +37,12 @@ def calibrate(
 
     `offsets` are added to the logits as they are. A prior of that `firmness` draws the scales to
     `expected` and the biases to 0, which keeps them finite when few images are all classified well.
+    The biases sum to 0 over the classes in `labels`, so none is raised at an absent one's cost.
     """
     count, classes = offsets.shape
-    biases = np.broadcast_to(np.eye(classes), (count, classes, classes))
+    present = np.isin(np.arange(classes), labels)
+    shifts = np.diag(present) - np.outer(present, present) / present.sum()
+    biases = np.broadcast_to(shifts, (count, classes, classes))
     design = np.concatenate([np.stack(scores, axis=2), biases], axis=2)  # [N, classes, unknowns]
     chosen = design[np.arange(count), labels]
     start = found = np.array([*expected, *np.zeros(classes)])
@@ -62,7 +65,7 @@ def calibrate(
         found = found - step
         if np.abs(step).max() <= 1e-4:
             break
-    return found[: len(scores)], found[len(scores) :]
+    return found[: len(scores)], shifts @ found[len(scores) :]
 
 
 def log_losses(logits: NDArray, labels: NDArray) -> NDArray:
