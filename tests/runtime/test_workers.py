@@ -122,7 +122,7 @@ def test_a_generator_is_answered_at_once_and_read_only_a_little_ahead(model):
         assert next(results).features[0] == red
         answered.release()
     time.sleep(0.3)
-    assert next(counter) < 100 * (system.core_count() + 2)
+    assert next(counter) < 300 * (system.core_count() + 2)
     results.close()
     assert not workers()
 
@@ -269,7 +269,7 @@ def test_workers_write_the_same_files_as_threads(backend, tmp_path, monkeypatch,
 def test_a_chunk_holds_few_images_that_are_large():
     image = LazyContent(partial(bytes, bytes(CHUNK_BYTES // 2)))
     large = (Task(Input("a.tar/a", image)) for _ in range(6))
-    chunks = Chunker(large, 2, 32, ready=True, whole=True, videos=False)
+    chunks = Chunker(large, 2, 32, ready=True, videos=False)
     assert [len(chunk.tasks) for chunk in chunks] == [2, 2, 2]
 
 

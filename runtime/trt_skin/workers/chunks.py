@@ -1,5 +1,6 @@
 """Which tasks go to a worker process together, and which cannot leave this one."""
 
+import math
 import os
 import pickle
 import threading
@@ -16,6 +17,7 @@ from trt_skin.streaming import READER_GRACE
 
 CHUNK_BYTES = 8 << 20  # of the images that travel in a chunk, and not as paths
 
+_CHUNK_SIZE = 96  # enough to hide the cost of waking the threads on its way
 _UNKNOWN_BYTES = CHUNK_BYTES // 8
 _OWN_FILES = ("/dev/fd/", "/dev/std", "/proc/self/")  # mean something else in another process
 
@@ -43,7 +45,7 @@ def _for_travel(given: Input, videos: bool) -> tuple[Any, int]:
     content = given.content
     if given.kind == "camera" or (given.kind == "video" and not videos):
         return None, 0  # its stills come one after another, so threads share them best
-    if isinstance(content, str | os.PathLike):
+    if isinstance(content, (str, os.PathLike)):
         path = os.fspath(content)
         return (None if path.startswith(_OWN_FILES) else path), 0
     if isinstance(content, ImageError):
@@ -66,24 +68,23 @@ def _load_pickled(data: bytes) -> Any:
     return content.get()
 
 
+def _round_up(count: float, unit: int) -> int:
+    return math.ceil(count / unit) * unit
+
+
 class Chunker(Iterator[Chunk]):
     """Reads tasks ahead on a thread of its own, and shares what it has among `takers`.
 
-    So chunks are whole while tasks abound, and shrink towards the end. Only a source that is
-    `ready` is waited for. With `whole`, its chunks do not shrink, since each is a GPU's batch.
+    So chunks are large while tasks abound, and shrink towards the end. Only a source that is
+    `ready` is waited for, and its chunks are whole batches.
     """
 
     def __init__(
-        self,
-        tasks: Iterable[Task],
-        takers: int,
-        size: int,
-        *,
-        ready: bool,
-        whole: bool,
-        videos: bool,
+        self, tasks: Iterable[Task], takers: int, batch_size: int, *, ready: bool, videos: bool
     ) -> None:
-        self._takers, self._size, self._ready, self._whole = takers, size, ready, whole and ready
+        self._takers, self._ready = takers, ready
+        self._unit = batch_size if ready else 1
+        self._size = _round_up(_CHUNK_SIZE, batch_size)
         self._ahead: deque[tuple[Any, bool, int]] = deque()  # a task, whether it stays, its bytes
         self._bytes = 0
         self._changed = threading.Condition(threading.Lock())
@@ -100,8 +101,8 @@ class Chunker(Iterator[Chunk]):
             if self._closed or not self._ahead:
                 raise self._error or StopIteration
             chunk, held = Chunk([], self._ahead[0][1]), 0
-            share = -(-len(self._ahead) // self._takers)
-            count = self._size if self._whole or chunk.stays else min(share, self._size)
+            share = _round_up(len(self._ahead) / self._takers, self._unit)
+            count = self._size if chunk.stays else min(share, self._size)
             while self._ahead and len(chunk.tasks) < count and held < CHUNK_BYTES:
                 if self._ahead[0][1] != chunk.stays:
                     break

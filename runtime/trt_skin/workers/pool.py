@@ -32,7 +32,6 @@ WORTH_WORKERS = 1000  # inputs; threads finish fewer before processes have made 
 
 _INPUTS_FOR_A_WORKER = 32  # at least
 _WORKER_MEMORY = 300 << 20
-_CHUNK_SIZE = 32  # where it is not a batch
 _TRIES = 3  # for a worker to start, and for an input that has a worker to itself
 _GRACE = 1.0  # seconds for workers to end by themselves
 
@@ -162,9 +161,8 @@ class Pool[T]:
 
         With `videos`, those go to a worker too: slower, but a crash there is survived.
         """
-        takers, batched = len(self._seats) * self._lanes, self._backend.batch_size > 1
-        size = self._backend.batch_size if batched else _CHUNK_SIZE
-        chunks = Chunker(tasks, takers, size, ready=pace == "ready", whole=batched, videos=videos)
+        takers, batch_size = len(self._seats) * self._lanes, self._backend.batch_size
+        chunks = Chunker(tasks, takers, batch_size, ready=pace == "ready", videos=videos)
 
         def abandon() -> None:
             if stop:
