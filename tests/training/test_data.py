@@ -260,6 +260,8 @@ def labels_in(path, **options):
         ("Squamous cell carcinoma in situ", "AKIEC", True),
         ("Squamous cell carcinoma, Invasive", "SCC", True),
         ("lentigo maligna", "MEL", True),
+        ("Basal Cell Carcinoma (BCC)", "BCC", True),
+        ("nevus (MEL)", "nevus (MEL)", None),
         ("lentigo", "lentigo", False),
         ("MAL_OTH", "MAL_OTH", True),
         ("unknown", None, None),
@@ -283,7 +285,7 @@ def test_a_bundles_own_classes_come_first():
 
 @pytest.mark.parametrize(
     "place",
-    ["{c}/{n}", "images/{c}/{n}", "export/{c}/photos/{n}", "{k}/{c}/{n}", "case {n}/{c}/{n}"],
+    ["{c}/{n}", "images/{c}/{n}", "{c}_images/{n}", "1. {c}/{n}", "export/{c}/photos/{n}", "{k}/{c}/{n}", "case {n}/{c}/{n}"],
 )
 def test_a_folder_for_each_class(place, tmp_path):
     cases = [("melanoma", "malignant", n) for n in "ab"] + [("Naevi", "benign", n) for n in "cd"]
@@ -425,6 +427,15 @@ def test_labels_beside_masks_are_not_lost_in_silence(tmp_path):
     (tmp_path / "t.csv").write_bytes("image,label\na.png,Nävus\n".encode("cp1252"))
     with pytest.raises(TrtSkinError, match="not UTF-8"):
         load_dataset(tmp_path)
+
+
+def test_a_column_need_be_in_only_one_of_several_sets(tmp_path):
+    tables = {"ours.csv": "Foto,Befund\na.png,nevus", "public.csv": "image,dx\nb.png,mel"}
+    paths = [lay_out(tmp_path, tables | pictures("a.png", "b.png")) / name for name in tables]
+    both = load_for_training(paths, Glossary({"image": "Foto", "label": "Befund"}))
+    assert [dataset.samples[0].label for dataset in both] == ["NV", "MEL"]
+    with pytest.raises(TrtSkinError, match="no column 'Teil'"):
+        load_for_training(paths, Glossary({"image": "Foto", "split": "Teil"}))
 
 
 def test_tables_that_disagree_are_refused(tmp_path):

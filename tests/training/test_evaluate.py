@@ -216,6 +216,14 @@ def test_a_learnt_image_is_known_by_its_content_until_its_fingerprint_is_deleted
         ask()
 
 
+def test_without_fingerprints_a_bundle_still_knows_its_own_data_set(tmp_path):
+    samples = [Sample(tmp_path / f"{split}.png", split=split) for split in ("train", "val", "test")]
+    dataset = Dataset("clinic", samples)
+    bundle = Bundle(tmp_path, replace(METADATA, training={"head": {"data": [dataset.summary()]}}))
+    assert seen.learnt_from([bundle], dataset, samples) == [True, True, False]
+    assert not any(seen.learnt_from([bundle], Dataset("another", samples), samples))
+
+
 def test_the_fingerprints_format_stays_the_same(tmp_path):
     y, x = np.indices((64, 64))
     Image.fromarray(((x * x + 3 * x * y + 7 * y) % 251).astype(np.uint8)).save(tmp_path / "a.png")

@@ -5,7 +5,7 @@ import os
 import posixpath
 import re
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
@@ -45,6 +45,15 @@ _DEEPEST = 8  # parts in a path that is looked for by name
 _NOT_PICTURES = (".json", ".xml", ".txt", ".csv", ".xmp")  # notes that share an image's name
 
 
+class NoColumnError(TableError):
+    """The user named a column that the data lacks."""
+
+    def __init__(self, where: Source, title: str, titles: Collection[str]) -> None:
+        seen = f"choose from {some(titles, 30)}" if titles else "add a table that has it"
+        super().__init__(f"{where} has no column '{title}': {seen}")
+        self.title = title
+
+
 @dataclass(frozen=True)
 class Glossary:
     """The user's own words: `--column` and `--map`."""
@@ -66,7 +75,7 @@ class Glossary:
         """Refuse a `--column` that names none of `columns`."""
         for title in self.columns.values():
             if title and column_key(title) not in columns:
-                raise _no_column(where, title, columns)
+                raise NoColumnError(where, title, columns.values())
 
     @cached_property
     def _labels(self) -> dict[str, str]:
@@ -85,6 +94,7 @@ class Entry:
     cells: dict[str, str]
     lesion: str
     patient: str
+    ambiguous: bool = False  # several files fit its name
 
     @property
     def lesion_key(self) -> tuple[str, str]:
@@ -102,7 +112,7 @@ class Manifest:
     def key(self, title: str) -> str:
         """The key in `Entry.cells` of a column that the user named."""
         if (key := column_key(title)) not in self.columns:
-            raise _no_column(self.path, title, self.columns)
+            raise NoColumnError(self.path, title, self.columns.values())
         return key
 
     def describe(self) -> Iterator[str]:
@@ -190,16 +200,17 @@ def manifest_of(path: str, table: Table, glossary: Glossary, finder: FileFinder)
     anywhere = not any(finder.at_path(row.cells[roles["image"]], folder) for row in table.rows)
 
     def entry(row: Row) -> Entry:
-        cells, found, cause = row.cells, None, "names no file that exists: check the path"
+        cells, found, doubt = row.cells, None, ""
         written, lesion, patient = (
             cells[roles[role]] if role in roles else "" for role in ("image", "lesion", "patient")
         )
         try:
             found = finder.find(written, folder, anywhere)
         except TableError as error:
-            cause = f"is ambiguous, as {error}"
+            doubt = f"is ambiguous, as {error}"
+        cause = doubt or "names no file that exists: check the path"
         error_text = None if found else f"{path}, line {row.line} {cause}"
-        return Entry(row.line, written, found, error_text, cells, lesion, patient)
+        return Entry(row.line, written, found, error_text, cells, lesion, patient, bool(doubt))
 
     return Manifest(path, table.columns, roles, list(map(entry, table.rows)))
 
@@ -239,7 +250,7 @@ def _image_table(path: str, glossary: Glossary) -> Table:
     except NoHeaderError as error:
         titles, lines = error.titles, read_list(path)
     if "image" in glossary.columns:
-        raise _no_column(path, glossary.columns["image"], dict(enumerate(titles)))
+        raise NoColumnError(path, glossary.columns["image"], titles)
     if lines is None:
         raise TableError(
             f"{path} has columns, but none is named image: "
@@ -272,8 +283,3 @@ def _pictures_near(folder: str) -> Iterator[str]:
 
 def _comparable(path: str) -> str:
     return folded(path.replace("\\", "/"))
-
-
-def _no_column(where: Source, title: str, columns: Mapping) -> TableError:
-    seen = f"choose from {some(columns.values(), 30)}" if columns else "add a table that has it"
-    return TableError(f"{where} has no column '{title}': {seen}")

@@ -11,7 +11,7 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trt_skin.errors import TrtSkinError
-from trt_skin.sources.manifests import COLUMNS, NO_GLOSSARY, Glossary, describe_columns
+from trt_skin.sources.manifests import COLUMNS, NO_GLOSSARY, Glossary, NoColumnError, describe_columns
 from trt_skin.sources.tables import TableError, column_key, some
 from trt_skin_training.data import labels, listings
 from trt_skin_training.data.folders import from_folder
@@ -103,12 +103,31 @@ def load_dataset(
     return Dataset(name, samples, sources, listing.ignored, cut, list(listing.columns.values()))
 
 
+def load_datasets(
+    paths: Sequence[Path], glossary: Glossary, classes: Sequence[str], also: Sequence[str] = ()
+) -> list[Dataset]:
+    """Each `--column` holds for the sets that have that column, of which there must be one."""
+    lacking: Counter[str] = Counter()
+
+    def load(path: Path, own: Glossary) -> Dataset:
+        try:
+            return load_dataset(path, own, classes, also)
+        except NoColumnError as error:
+            lacking[error.title] += 1
+            if lacking[error.title] == len(paths):
+                raise
+            rest = {role: title for role, title in own.columns.items() if title != error.title}
+        return load(path, replace(own, columns=rest))
+
+    return [load(path, glossary) for path in paths]
+
+
 def load_for_training(
     paths: Iterable[Path], glossary: Glossary = NO_GLOSSARY, classes: Sequence[str] = ()
 ) -> list[Dataset]:
     """Data sets that each have a `val` split, and of which none learns what another holds out."""
     spellings: dict[str, str] = {}
-    datasets = [load_dataset(path, glossary, classes).with_val() for path in paths]
+    datasets = [dataset.with_val() for dataset in load_datasets(list(paths), glossary, classes)]
     rank: Counter[object] = Counter()  # the public sets share many images
     for sample in (sample for dataset in datasets for sample in dataset.samples):
         rank[sample.identity] = max(rank[sample.identity], _RANKS[sample.split])

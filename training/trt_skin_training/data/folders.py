@@ -86,7 +86,14 @@ def _places(pictures: list[Path], folder: Path) -> dict[Path, tuple[str, ...]]:
 def _own_names(place: Iterable[str]) -> tuple[str, ...]:
     """Without the folders that only say what kind of file, or which split, is inside."""
     plain = _CONTAINERS | SPLIT_NAMES.keys()
-    return tuple(n for n in place if not is_mask_folder(n) and plain.isdisjoint(words_in(n)))
+    names = []
+    for name in place:
+        rest = " ".join(word for word in words_in(name) if word not in plain)
+        if plain.isdisjoint(words_in(name)):
+            names += [] if is_mask_folder(name) else [name]
+        elif diagnosis_of(rest):  # as in "melanoma_images"
+            names.append(rest)
+    return tuple(names)
 
 
 def _part_masks(places: dict[Path, tuple[str, ...]]) -> tuple[list[Path], dict[Path, str]]:

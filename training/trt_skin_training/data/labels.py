@@ -45,7 +45,7 @@ _OTHERS = {
 }
 # Words that narrow a diagnosis without doubting it. Any other, such as "not", leaves it unknown.
 _QUALIFIERS = re.compile(
-    r"\b(?:in situ|invasive|nos|metastasis|metastatic|nodular|superficial|spreading|acral|"
+    r"\b(?:^\d+|in situ|invasive|nos|metastasis|metastatic|nodular|superficial|spreading|acral|"
     r"lentiginous|amelanotic|pigmented|cutaneous|blue|clark|combined|compound|congenital|dermal|"
     r"intradermal|junctional|recurrent|reed|spitz|dysplastic|atypical|common|halo|melanocytic|"
     r"(?:less than |more than )?[\d ]+(?:to [\d ]+)?mm)\b"
@@ -75,7 +75,11 @@ _OTHER = _by_name(_OTHERS)
 @lru_cache(4096)
 def diagnosis_of(label: str) -> str | None:
     """The code, such as MEL, that an ordinary spelling stands for."""
-    return _ANY.get(_plain(label)) or _ANY.get(_unqualified(label))
+    if code := _ANY.get(_plain(label)) or _ANY.get(_unqualified(label)):
+        return code
+    name, bracket, short = label.partition("(")  # as in "Basal cell carcinoma (BCC)"
+    code = _ANY.get(_plain(short)) if bracket else None
+    return code if code and code == diagnosis_of(name) else None
 
 
 def malignancy_of(label: str | None) -> bool | None:

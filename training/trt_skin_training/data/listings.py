@@ -222,7 +222,7 @@ def join_tables(
             _note_columns(listing, manifest)
             for entry in manifest.entries:
                 if entry.path is None:
-                    if strict and "ambiguous" in (entry.error or ""):
+                    if strict and entry.ambiguous:
                         raise TableError(entry.error)
                     listing.ignored[f"rows of {path.name} whose image was not found"] += 1
                     continue

@@ -20,7 +20,7 @@ import numpy as np
 from numpy.typing import NDArray
 from tqdm import tqdm
 
-from trt_skin.bundle import Bundle
+from trt_skin.bundle import PUBLIC_FINGERPRINTS, Bundle
 from trt_skin.errors import BundleError
 from trt_skin.files import write_atomically
 from trt_skin_training.data.dataset import Dataset
@@ -28,7 +28,7 @@ from trt_skin_training.data.frames import frame_of
 from trt_skin_training.data.samples import Sample
 
 KEY = "isic_images_seen"
-PUBLIC = "public-images.fingerprints"  # hashed in model.json
+PUBLIC = PUBLIC_FINGERPRINTS  # hashed in model.json
 PRIVATE = "your-images.fingerprints"  # not hashed, so that it can be deleted
 
 # These define the files' format: a change to any of them needs another header.
@@ -66,11 +66,12 @@ def learnt_from(
 ) -> list[bool]:
     """Whether any of the bundles learnt from each of the data set's `samples`.
 
-    An image is known by its content, by its ISIC number, or by the listing of its whole data set.
+    An image is known by its content, by its ISIC number, or by its data set's name and listing.
     """
     records = [bundle.metadata.training for bundle in bundles]
     numbers = set().union(*map(seen_in, records))
-    listed = _listed_in(records, dataset)
+    unmarked = [b.metadata.training for b in bundles if not (b.folder / PRIVATE).exists()]
+    listed = _listed_in(unmarked, dataset)
     stored = np.concatenate([_stored(b, name) for b in bundles for name in (PUBLIC, PRIVATE)])
     alike = _has_copy(samples, stored) if len(stored) else [False] * len(samples)
     return [
@@ -94,10 +95,11 @@ def record(samples: Iterable[Sample], earlier: Iterable[dict[str, Any]]) -> dict
 
 
 def _listed_in(records: list[dict[str, Any]], dataset: Dataset) -> set[Path]:
-    """This still works for a bundle of format 1, and when the fingerprints have been deleted."""
+    """For a bundle of format 1, and one whose fingerprints have been deleted."""
     stages = [stage for record in records for stage in record.values() if isinstance(stage, dict)]
-    listings = {summary["listing"] for stage in stages for summary in stage.get("data", ())}
-    if (trained := dataset.with_val()).summary()["listing"] not in listings:
+    listings = {(data["name"], data["listing"]) for stage in stages for data in stage.get("data", ())}
+    trained = dataset.with_val()
+    if (dataset.name, trained.summary()["listing"]) not in listings:
         return set()
     return {sample.image for sample in trained.samples if sample.split != "test"}
 

@@ -19,7 +19,7 @@ from trt_skin.outputs.rows import as_text, printable
 from trt_skin.sources.manifests import Glossary
 from trt_skin.sources.tables import column_key, some
 from trt_skin_training.data import seen
-from trt_skin_training.data.dataset import Dataset, load_dataset
+from trt_skin_training.data.dataset import Dataset, load_datasets
 from trt_skin_training.data.samples import Sample
 from trt_skin_training.evaluation import terminal
 from trt_skin_training.evaluation.answers import answer, true_class, true_malignancy
@@ -59,7 +59,7 @@ def evaluate(
     loads = [(model, sensitivity, threshold), *[(against, sensitivity, None)] * bool(against)]
     bundles = [Bundle.open(name).at(*point) for name, *point in loads]
     judges, by = [b.metadata for b in bundles], list(dict.fromkeys(map(column_key, by)))
-    datasets = [load_dataset(path, glossary, judges[0].classes, by) for path in data]
+    datasets = load_datasets(data, glossary, judges[0].classes, by)
     for dataset in datasets:
         _show(dataset.describe(), err=True)
     _check_columns(datasets, by)

@@ -55,7 +55,7 @@ def notes(report: Report) -> Iterator[str]:
     if count := report["learnt_from_but_scored"]:
         yield f"The model was trained or tuned on {count:,} of them, so the figures flatter it."
     if not report["own_split"] and report["split"] == "test":
-        yield "These are the fifth that refit and train hold out. --split all scores every image."
+        yield "These are the fifth that refit and train hold out. --split all takes the others too."
     unknown = report["unknown_labels"].items()
     if judged := {k: n for k, counts in unknown if (n := counts["scored_for_malignancy"])}:
         yield f"Not among the model's classes, and scored for malignancy alone: {_tally(judged)}."
