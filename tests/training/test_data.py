@@ -285,7 +285,15 @@ def test_a_bundles_own_classes_come_first():
 
 @pytest.mark.parametrize(
     "place",
-    ["{c}/{n}", "images/{c}/{n}", "{c}_images/{n}", "1. {c}/{n}", "export/{c}/photos/{n}", "{k}/{c}/{n}", "case {n}/{c}/{n}"],
+    [
+        "{c}/{n}",
+        "images/{c}/{n}",
+        "{c}_images/{n}",
+        "1. {c}/{n}",
+        "export/{c}/photos/{n}",
+        "{k}/{c}/{n}",
+        "case {n}/{c}/{n}",
+    ],
 )
 def test_a_folder_for_each_class(place, tmp_path):
     cases = [("melanoma", "malignant", n) for n in "ab"] + [("Naevi", "benign", n) for n in "cd"]
@@ -435,7 +443,7 @@ def test_a_column_need_be_in_only_one_of_several_sets(tmp_path):
     both = load_for_training(paths, Glossary({"image": "Foto", "label": "Befund"}))
     assert [dataset.samples[0].label for dataset in both] == ["NV", "MEL"]
     with pytest.raises(TrtSkinError, match="no column 'Teil'"):
-        load_for_training(paths, Glossary({"image": "Foto", "split": "Teil"}))
+        load_for_training(paths, Glossary({"image": "Foto", "label": "Befund", "split": "Teil"}))
 
 
 def test_tables_that_disagree_are_refused(tmp_path):

@@ -11,7 +11,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from trt_skin.errors import TrtSkinError
-from trt_skin.sources.manifests import COLUMNS, NO_GLOSSARY, Glossary, NoColumnError, describe_columns
+from trt_skin.sources.manifests import (
+    COLUMNS,
+    NO_GLOSSARY,
+    Glossary,
+    NoColumnError,
+    describe_columns,
+)
 from trt_skin.sources.tables import TableError, column_key, some
 from trt_skin_training.data import labels, listings
 from trt_skin_training.data.folders import from_folder

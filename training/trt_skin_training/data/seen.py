@@ -97,7 +97,9 @@ def record(samples: Iterable[Sample], earlier: Iterable[dict[str, Any]]) -> dict
 def _listed_in(records: list[dict[str, Any]], dataset: Dataset) -> set[Path]:
     """For a bundle of format 1, and one whose fingerprints have been deleted."""
     stages = [stage for record in records for stage in record.values() if isinstance(stage, dict)]
-    listings = {(data["name"], data["listing"]) for stage in stages for data in stage.get("data", ())}
+    listings = {
+        (data["name"], data["listing"]) for stage in stages for data in stage.get("data", ())
+    }
     trained = dataset.with_val()
     if (dataset.name, trained.summary()["listing"]) not in listings:
         return set()
