@@ -2,6 +2,7 @@
 
 import sys
 from collections.abc import Callable
+from contextlib import closing
 from functools import cache, partial
 from importlib import import_module
 from typing import IO, Any
@@ -44,6 +45,9 @@ Rows = Callable[[int, int], NDArray[Any]]  # from a first row and an end to [row
 # Pillow refuses twice this many pixels. Its default falls short of a 200-megapixel phone's photos.
 if Image.MAX_IMAGE_PIXELS == 2**30 // 12:
     Image.MAX_IMAGE_PIXELS = MAX_PIXELS // 2
+# glibc keeps freed blocks of up to 32 MiB for the thread that had them, outside any budget.
+if Image.core.get_block_size() == 16 << 20:
+    Image.core.set_block_size(64 << 20)
 
 
 def from_file(file: IO[bytes], kind: str, fit: Fit) -> Raster:
@@ -52,7 +56,7 @@ def from_file(file: IO[bytes], kind: str, fit: Fit) -> Raster:
     deep = _has_deep_colour(image)
     memory = width * height * _FORMATS[kind][1] * (2 if deep else 1) + height * _ROW_BYTES
     memory += 6 * int(np.prod(fit.size(width, height)))
-    with budget.reserve(memory):
+    with budget.reserve(memory), closing(image):
         if kind == "PPM" and image.tile[0].codec_name == "ppm":
             return _from_deep_ppm(file, image, fit)
         if kind == "TIFF":
