@@ -13,7 +13,7 @@ UNFAMILIAR_SHARE = 0.012  # of validation images
 TOLERATED_SHARE = 0.03  # of a clinic's images, flagged after a refit
 # How much of a clinic's spread a refit adds: the first that leaves at most the second flagged.
 # Past the second, pictures of other things begin to pass, so it takes more to go on.
-WIDENINGS = {0.01: 0.05, 0.03: 0.2, 0.08: 0.25, 0.2: 0.25, 1.0: 1.0}
+WIDENINGS = {0.02: 0.04, 0.07: 0.25, 0.2: 0.25, 1.0: 1.0}
 LET_THROUGH = 0.05  # of the held-out pictures that the gate is to stop
 GATE_OPEN = 2.0  # a logit at which the gate takes little from the familiarity
 
