@@ -7,6 +7,7 @@ import zipfile
 from pathlib import Path
 
 import click
+import openpyxl
 import pytest
 
 from tests.tiny import trt_skin, write_dataset
@@ -42,6 +43,13 @@ def files(tmp_path_factory):
     with zipfile.ZipFile(folder / "ISIC2018_Task3_Test_Input.zip", "w") as archive:
         archive.write(image, "ISIC_0000001.jpg")
     write_dataset(folder / "clinic", count=30)
+    book = openpyxl.Workbook()
+    book.active.append(["Foto", "Befund", "Läsion", "Ort"])
+    for i in range(30):
+        book.active.append(
+            [f"clinic/images/{i}.png", ["Melanom", "Nävus", "VASC"][i % 3], i, "Fuß"]
+        )
+    book.save(folder / "cases.xlsx")
     return folder
 
 
