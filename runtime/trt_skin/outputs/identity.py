@@ -10,7 +10,7 @@ from functools import cached_property, lru_cache
 
 from xxhash import xxh3_64
 
-from trt_skin.outputs.naming import HashSet
+from trt_skin.outputs.naming import HashSet, split_path
 from trt_skin.record.index import Record, identity
 from trt_skin.record.journal import Listed
 from trt_skin.sources.item import Input
@@ -71,7 +71,7 @@ class Places:
         self._real = lru_cache(maxsize=256)(lambda f: os.path.join(os.path.realpath(f), ""))
 
     def of(self, path: str) -> str:
-        folder, name = os.path.split(path)
+        folder, name = split_path(path)
         return self._real(folder) + name
 
     def is_listed(self, place: str) -> bool:

@@ -45,7 +45,7 @@ class Naming:
         if given.kind == "camera":
             whole = _safe(re.sub(r"[^\w.]+", "-", given.source).strip("-."))
         else:
-            folder, name = os.path.split(path)
+            folder, name = split_path(path)
             if given.member:
                 inside = given.member.replace("\\", "/").split("/")
                 *parts, name = [name, *(part for part in inside if part not in ("", ".", ".."))]
@@ -68,7 +68,7 @@ class Naming:
         return _as_folders([part for part in below.split(os.sep) if part])
 
     def _take(self, name: str, stills: bool) -> bool:
-        name = unicodedata.normalize("NFC", name).casefold()
+        name = name.lower() if name.isascii() else unicodedata.normalize("NFC", name).casefold()
         numbered = _NUMBERED.fullmatch(name) if name[-6:].isdigit() else None
         if numbered and numbered[1] in self._with_stills:
             return False
@@ -102,6 +102,14 @@ class HashSet:
         if new:
             bucket.insert(place, number)
         return new
+
+
+def split_path(path: str) -> tuple[str, str]:
+    """As `os.path.split`, in a third of the time, but the folder keeps its last separator."""
+    if os.altsep:
+        return os.path.split(path)
+    folder, separator, name = path.rpartition("/")
+    return folder + separator, name
 
 
 def _as_folders(parts: list[str]) -> str:

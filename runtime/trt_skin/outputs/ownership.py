@@ -18,6 +18,7 @@ from trt_skin.outputs import layout
 from trt_skin.record.index import Record
 from trt_skin.record.journal import any_still
 
+_ACCESS_SEES_LINKS = os.access in os.supports_follow_symlinks
 _SPARE_BITS = 11  # what is left is exact in any reader of JSON
 
 
@@ -108,6 +109,6 @@ class Ownership:
 
 def _exists(path: str) -> bool:
     """As `os.path.lexists`, at half the cost where the system allows it."""
-    if os.access in os.supports_follow_symlinks:
+    if _ACCESS_SEES_LINKS:
         return os.access(path, os.F_OK, follow_symlinks=False)
     return os.path.lexists(path)

@@ -1,6 +1,8 @@
 """The files that cover a whole run or a whole video, each derived from the record."""
 
-from collections.abc import Iterator, Sequence
+import re
+from collections.abc import Iterable, Iterator, Sequence
+from itertools import chain, groupby
 from pathlib import Path
 from typing import Any, TextIO
 
@@ -20,6 +22,7 @@ from trt_skin.record.journal import Answer, Listed
 from trt_skin.steady import Steadier
 
 _LINE_END = "\r\n"
+_PLAIN = re.compile(r'[A-Za-z/._][^",\r\n]*')  # a source that `csv_line` leaves as it is
 
 
 def cells_of(values: Sequence[Any]) -> str:
@@ -81,9 +84,14 @@ class Reports:
         write_video(path, self._bundle, self.stills(listed), fps)
 
     def _rows_of(self, listed: Listed) -> Iterator[tuple[Answer, list[Any]]]:
+        return self._steadied(listed, self._record.answers(listed.key, whole=True))
+
+    def _steadied(
+        self, listed: Listed, answers: Iterable[Answer]
+    ) -> Iterator[tuple[Answer, list[Any]]]:
         """Stills are steadied here, in order, so neither workers nor a resume can matter."""
         steadier = None
-        for answer in self._record.answers(listed.key, whole=True):
+        for answer in answers:
             row = [listed.source, *answer.row]
             if answer.frame is not None:
                 steadier = steadier or Steadier(self._bundle)
@@ -91,21 +99,26 @@ class Reports:
             yield answer, row
 
     def _rows(self) -> Iterator[tuple[Listed, Answer, list[Any]]]:
-        for listed in self._record.inputs():
-            yield from ((listed, answer, row) for answer, row in self._rows_of(listed))
+        for _, rows in groupby(self._record.rows(whole=True), lambda row: row[0].key):
+            listed, first = next(rows)
+            answers = chain([first], (answer for _, answer in rows))  # noqa: B031
+            yield from ((listed, *pair) for pair in self._steadied(listed, answers))
 
     def _results(self, file: TextIO) -> None:
         """A photograph's cells are as its worker formatted them."""
         file.write(csv_header(self._columns, self._kept_names))
-        answers = self._record.answers
-        for listed in self._record.inputs():
-            source = csv_line([listed.source])[: -len(_LINE_END)] if listed.source else ""
-            end = cells_of(["", *self._kept(listed)]) + _LINE_END if self._keep else _LINE_END
-            for answer in answers(listed.key):
-                if answer.frame is not None:
-                    file.writelines(source + cells_of(r) + end for _, r in self._rows_of(listed))
-                    break
+        end, steadied = _LINE_END, None
+        for listed, answer in self._record.rows():
+            source = listed.source
+            if not _PLAIN.fullmatch(source):
+                source = csv_line([source, None])[: -len(f",{_LINE_END}")]
+            if self._keep:
+                end = cells_of(["", *self._kept(listed)]) + _LINE_END
+            if answer.frame is None:
                 file.write(source + answer.cells + end)
+            elif listed.key != steadied:
+                steadied = listed.key
+                file.writelines(source + cells_of(row) + end for _, row in self._rows_of(listed))
 
     def _kept(self, listed: Listed) -> list[str]:
         return [listed.kept.get(title, "") for title in self._keep]

@@ -4,8 +4,10 @@ import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from itertools import count
+from functools import cached_property
+from itertools import count, product
 from pathlib import Path
+from typing import get_args
 
 from msgspec.structs import replace as revised
 
@@ -16,11 +18,9 @@ from trt_skin.outputs.naming import HashSet, Naming
 from trt_skin.outputs.options import OutputOptions
 from trt_skin.outputs.ownership import hash_of
 from trt_skin.record.index import Record, identity
-from trt_skin.record.journal import KEY_BITS, Brief, Files, Listed
-from trt_skin.sources.item import Input, Task
+from trt_skin.record.journal import KEY_BITS, NAMELESS, Brief, Files, Listed
+from trt_skin.sources.item import Input, Kind, Task
 from trt_skin.sources.listing import Listing, ManifestInput
-
-_NAMELESS = "?"  # begins the name of what could not even be listed, which has no files
 
 
 @dataclass(slots=True)
@@ -52,7 +52,8 @@ class Plan:
         self._prefix, self._listing = os.path.join(folder, ""), listing
         self._options, self._shard, self._earlier = options, shard, earlier
         self._keys = count(run_number << KEY_BITS)
-        self._naming, self._places = Naming(listing.root()), Places(listing)
+        self._places = Places(listing)
+        self._files = {kind: _files_of(kind, options) for kind in get_args(Kind)}
         self._links = Links(earlier, self._places) if earlier.next_index else None
         self._seen, self._isic_names = HashSet(), HashSet()
         self._repeats: Counter[int] = Counter()
@@ -61,11 +62,6 @@ class Plan:
     def steps(self, inputs: Iterable[Input]) -> Iterator[Step]:
         """Inputs with nothing to do or to note give no step."""
         listing, (shard, shards) = self._listing, self._shard
-        doubtful = []
-        for listed in self._earlier.inputs():
-            self._naming.keep(listed.name, listed.stills)
-            if listed.state == "listed" and (listed.repeat or listed.name.startswith(_NAMELESS)):
-                doubtful.append(listed)
         unending = listing.live or listing.watch
         for index, given in enumerate(inputs, self._earlier.next_index if unending else 0):
             if listing.stop.is_set():
@@ -75,12 +71,21 @@ class Plan:
                 step = self._watch(given, today, before)
             else:
                 today.name = self._name(given, today, before)
-                self._check_isic(given)
+                if self._options.isic:
+                    self._check_isic(given)
                 step = self._step(given, today, before) if index % shards == shard else None
             if step:
                 yield step
         if not unending and not listing.stop.is_set():
-            yield Step([revised(old, state="dropped") for old in doubtful if self._is_void(old)])
+            void = filter(self._is_void, self._earlier.provisional())
+            yield Step([revised(listed, state="dropped") for listed in void])
+
+    @cached_property
+    def _naming(self) -> Naming:
+        naming = Naming(self._listing.root())
+        for listed in self._earlier.inputs():
+            naming.keep(listed.name, listed.stills)
+        return naming
 
     def _recognise(self, given: Input, index: int) -> tuple[Listed, Listed | None]:
         """The input's line as of today, still without a name, and its line in the record."""
@@ -106,10 +111,10 @@ class Plan:
         return today, self._earlier.find(known) or self._links.earlier(place, given.member)
 
     def _name(self, given: Input, today: Listed, before: Listed | None) -> str:
-        if before and not before.name.startswith(_NAMELESS):
+        if before and not before.name.startswith(NAMELESS):
             return before.name
         if isinstance(given.content, ImageError):
-            return before.name if before else f"{_NAMELESS}{today.key}"
+            return before.name if before else f"{NAMELESS}{today.key}"
         return self._naming.give(given, file_of(given))
 
     def _watch(self, given: Input, today: Listed, before: Listed | None) -> Step | None:
@@ -142,11 +147,10 @@ class Plan:
         notes = [] if today == before else [today]
         done, spared = set(), {}
         for answer in good:
-            there = {name: mark for name, mark in answer.files.items() if self._is_there(name)}
-            if len(there) == len(answer.files):
+            if all(map(self._is_there, answer.files)):
                 done.add(answer.frame)
             else:
-                spared.update(there)
+                spared |= {n: mark for n, mark in answer.files.items() if self._is_there(n)}
         self.skipped += len(done)
         if None in done:
             return Step(notes) if notes else None
@@ -185,21 +189,14 @@ class Plan:
         """A fault of an earlier listing, or one more mention of a file than there is today."""
         if identity(listed.path, listed.member, listed.repeat) in self._seen:
             return False
-        nameless = listed.name.startswith(_NAMELESS)
+        nameless = listed.name.startswith(NAMELESS)
         return nameless or identity(listed.path, listed.member) in self._seen
 
     def _wanted(self, given: Input, name: str) -> list[str]:
         if isinstance(given.content, ImageError):
             return []
-        options, moving = self._options, given.kind in ("video", "camera")
-        filmed = options.video and moving
-        folders = [layout.MASKS] * options.masks + [layout.OVERLAYS] * (options.overlays or filmed)
-        folders += [layout.DICOM_SEG] * (options.dicom_seg and not moving)
-        stems = [name] * (not moving) + [f"{name}/*"] * (given.kind != "image")
-        wanted = [layout.path_of(folder, stem) for folder in folders for stem in stems]
-        if filmed:
-            wanted.append(layout.path_of(layout.VIDEOS, name))
-        if image := self._isic_id(given):
+        wanted = [layout.path_of(folder, name + below) for folder, below in self._files[given.kind]]
+        if self._options.isic and (image := self._isic_id(given)):
             wanted.append(isic.mask_path(image))
         return wanted
 
@@ -212,10 +209,19 @@ class Plan:
 
     def _isic_id(self, given: Input) -> str | None:
         try:
-            photo = self._options.isic and given.kind in ("image", "dicom")
-            return isic.image_id(given.source) if photo else None
+            return isic.image_id(given.source) if given.kind in ("image", "dicom") else None
         except ImageError:
             return None
+
+
+def _files_of(kind: Kind, options: OutputOptions) -> list[tuple[str, str]]:
+    """For each file that such an input may get: its folder, and what follows the input's name."""
+    moving = kind in ("video", "camera")
+    filmed = options.video and moving
+    folders = [layout.MASKS] * options.masks + [layout.OVERLAYS] * (options.overlays or filmed)
+    folders += [layout.DICOM_SEG] * (options.dicom_seg and not moving)
+    stems = [""] * (not moving) + ["/*"] * (kind != "image")
+    return [*product(folders, stems), *[(layout.VIDEOS, "")] * filmed]
 
 
 def _task(

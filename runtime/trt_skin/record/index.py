@@ -12,9 +12,11 @@ from concurrent.futures import CancelledError
 from contextlib import ExitStack
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import batched
 from pathlib import Path
 from typing import Any, Self
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -22,9 +24,15 @@ from trt_skin.record import journal
 from trt_skin.record.journal import Answer, Brief, Claim, End, Listed, Run, Video, any_still
 
 _OFFSET_BITS = 44  # a line's address is its journal's number, and then its offset
+_OFFSET = (1 << _OFFSET_BITS) - 1
+_PROVISIONAL, _DROPPED = 1, 2  # an input's role, if not 0
+_DECODERS = {
+    kind: msgspec.json.Decoder(kind)
+    for kind in (Listed, Claim, Brief, Answer, Video, Brief | Video)
+}
 _PHOTO, _VIDEO = -1, -2  # in the place of a still's number
 _INPUT = np.dtype(
-    [(n, np.int64) for n in ("key", "run", "at", "name", "identity", "index", "dropped")]
+    [(n, np.int64) for n in ("key", "run", "at", "name", "identity", "index", "role")]
 )
 _ANSWER = np.dtype([(n, np.int64) for n in ("key", "run", "at", "frame")])
 _FILE = np.dtype([(n, np.int64) for n in ("path", "content", "at")])
@@ -32,7 +40,7 @@ _FILE = np.dtype([(n, np.int64) for n in ("path", "content", "at")])
 
 def identity(path: str, member: str = "", repeat: int = 0) -> int:
     """A number for an input, which holds within this process."""
-    return hash((os.path.normcase(path), member, repeat))
+    return hash((path.lower() if os.name == "nt" else path, member, repeat))
 
 
 @dataclass
@@ -44,34 +52,62 @@ class _Scan:
     count: int = 0
     runs: list[Run] = field(default_factory=list)
     claims: list[int] = field(default_factory=list)  # the addresses of those that are still open
-    inputs: "array[int]" = field(default_factory=lambda: array("q"))
-    answers: "array[int]" = field(default_factory=lambda: array("q"))
-    files: "array[int]" = field(default_factory=lambda: array("q"))
+    # Pieces of the three tables, which later readings share.
+    inputs: list[bytes] = field(default_factory=list)
+    answers: list[bytes] = field(default_factory=list)
+    files: list[bytes] = field(default_factory=list)
 
     def copy(self) -> "_Scan":
         grown = ("runs", "claims", "inputs", "answers", "files")
         return replace(self, **{name: getattr(self, name)[:] for name in grown})
 
-    def add(self, line: Any, at: int) -> None:
-        kind = type(line)
-        if kind is Run:
-            self.runs.append(line)
-        elif not self.runs:
-            return
-        elif kind is Listed:
-            listed = line.state == "listed"
-            known = identity(line.path, line.member, line.repeat) if listed else line.key
-            run, dropped = self.runs[-1].number, line.state == "dropped"
-            self.inputs.extend((line.key, run, at, hash(line.name), known, line.index, dropped))
-        elif kind is Brief or kind is Video:
-            frame = _VIDEO if kind is Video else _PHOTO if line.frame is None else line.frame
-            self.answers.extend((line.key, self.runs[-1].number, at, frame))
-            for path, content in line.files.items():
-                self.files.extend((hash(path), content, at))
-        elif kind is Claim:
-            self.claims.append(at)
-        elif kind is End:
-            self.claims.clear()
+    def add(self, texts: Sequence[bytes], start: int) -> None:
+        """Go on with these lines. `start` is the address of the journal's first."""
+        at, run = start + self.offset, self.runs[-1].number if self.runs else None
+        inputs: list[int] = []
+        answers: list[int] = []
+        files: list[int] = []
+        for text, line in zip(texts, map(journal.decoded, texts), strict=True):
+            kind = type(line)
+            if kind is Run:
+                self.runs.append(line)
+                run = line.number
+            elif run is None:
+                pass
+            elif kind is Listed:
+                listed = line.state == "listed"
+                known = identity(line.path, line.member, line.repeat) if listed else line.key
+                role = _DROPPED if line.state == "dropped" else listed and line.is_provisional
+                inputs += (line.key, run, at, hash(line.name), known, line.index, role)
+            elif kind is Brief or kind is Video:
+                frame = _VIDEO if kind is Video else _PHOTO if line.frame is None else line.frame
+                answers += (line.key, run, at, frame)
+                for path, content in line.files.items():
+                    files += (hash(path), content, at)
+            elif kind is Claim:
+                self.claims.append(at)
+            elif kind is End:
+                self.claims.clear()
+            at += len(text)
+        self.offset, self.count = at - start, self.count + len(texts)
+        for pieces, new in (self.inputs, inputs), (self.answers, answers), (self.files, files):
+            if new:
+                pieces.append(array("q", new).tobytes())
+
+
+class _Live:
+    """The inputs by identity and the answers by key, without those that later lines replace."""
+
+    def __init__(self, inputs: list[bytes], answers: list[bytes]) -> None:
+        named = _latest(_table(inputs, _INPUT), ["name"], ["key", "run", "at"])
+        self.inputs = _latest(named, ["identity"], ["key", "run", "at"])
+        self.shadowed = np.setdiff1d(named["at"], self.inputs["at"], assume_unique=True)
+        latest = _latest(_table(answers, _ANSWER), ["key", "frame"], ["run", "at"])
+        keys = self.inputs["key"][self.inputs["role"] != _DROPPED]
+        self.answers = latest[np.isin(latest["key"], keys)]
+        # Single values come much faster from these than from NumPy.
+        self.identities, self.input_at = _plain(self.inputs["identity"]), _plain(self.inputs["at"])
+        self.keys, self.answer_at = _plain(self.answers["key"]), _plain(self.answers["at"])
 
 
 class Record:
@@ -99,17 +135,10 @@ class Record:
             ]
             self._opened = stack.pop_all()
         self.runs = [run for scan in self._scans for run in scan.runs]
-        named = _latest(self._table("inputs", _INPUT), ["name"], ["key", "run", "at"])
-        inputs = _latest(named, ["identity"], ["key", "run", "at"])
-        self._shadowed = np.setdiff1d(named["at"], inputs["at"], assume_unique=True)
-        self._inputs = inputs  # by identity
-        answers = _latest(self._table("answers", _ANSWER), ["key", "frame"], ["run", "at"])
-        self._answers = answers[np.isin(answers["key"], inputs["key"][inputs["dropped"] == 0])]
-        # Single values come much faster from these than from NumPy.
-        self._identities, self._input_at = _plain(inputs["identity"]), _plain(inputs["at"])
-        self._keys, self._frames, self._answer_at = (
-            _plain(self._answers[name]) for name in ("key", "frame", "at")
-        )
+        self._pieces: tuple[list[bytes], list[bytes]]
+        self._pieces = self._pieces_of("inputs"), self._pieces_of("answers")
+        same = earlier is not None and earlier._pieces == self._pieces
+        self._live: _Live = earlier._live if earlier and same else _Live(*self._pieces)
 
     def __enter__(self) -> Self:
         return self
@@ -122,47 +151,68 @@ class Record:
 
     def __len__(self) -> int:
         """How many rows there are."""
-        return int(np.count_nonzero(self._answers["frame"] != _VIDEO))
+        return int(np.count_nonzero(self._live.answers["frame"] != _VIDEO))
 
     @property
     def next_index(self) -> int:
-        return int(self._inputs["index"].max(initial=-1)) + 1
+        return int(self._live.inputs["index"].max(initial=-1)) + 1
 
     def find(self, known: int) -> Listed | None:
         """The input with this `identity`."""
-        place = bisect_left(self._identities, known)
-        if place == len(self._identities) or self._identities[place] != known:
+        place = bisect_left(self._live.identities, known)
+        if place == len(self._live.identities) or self._live.identities[place] != known:
             return None
-        line = self._read(self._input_at[place], Listed)
+        line = self._read(self._live.input_at[place], Listed)
         return line if line and identity(line.path, line.member, line.repeat) == known else None
 
     def inputs(self) -> Iterator[Listed]:
         """In the listing's order, with the dropped ones, whose names stay taken."""
-        order = np.lexsort((self._inputs["key"], self._inputs["index"]))
-        return self._each(self._inputs["at"][order], Listed)
+        order = np.lexsort((self._live.inputs["key"], self._live.inputs["index"]))
+        return self._each(self._live.inputs["at"][order], Listed)
 
     def inputs_of(self, runs: Sequence[int]) -> Iterator[Listed]:
         """Those that these runs were the last to list."""
-        return self._each(np.sort(self._inputs["at"][np.isin(self._inputs["run"], runs)]), Listed)
+        return self._each(
+            np.sort(self._live.inputs["at"][np.isin(self._live.inputs["run"], runs)]), Listed
+        )
+
+    def provisional(self) -> Iterator[Listed]:
+        return self._each(
+            self._live.inputs["at"][self._live.inputs["role"] == _PROVISIONAL], Listed
+        )
 
     def shadowed(self) -> Iterator[Listed]:
         """Inputs that have been listed since under another name."""
-        return self._each(self._shadowed, Listed)
+        return self._each(self._live.shadowed, Listed)
 
     def answers(self, key: int, whole: bool = False) -> Iterator[Any]:
         """An input's answers in the order of its stills: each a `Brief`, or a `whole` `Answer`."""
-        place = bisect_left(self._keys, key)
-        while place < len(self._keys) and self._keys[place] == key:
-            if self._frames[place] != _VIDEO:
-                answer = self._read(self._answer_at[place], Answer if whole else Brief)
-                if answer is not None and answer.key == key:
-                    yield answer
-            place += 1
+        keys = self._live.keys
+        for place in range(bisect_left(keys, key), bisect_left(keys, key + 1)):
+            answer = self._read(self._live.answer_at[place], Answer if whole else Brief)
+            if answer is not None and answer.key == key:
+                yield answer
+
+    def rows(self, whole: bool = False) -> Iterator[tuple[Listed, Any]]:
+        """Every answer with its input, in the listing's order."""
+        answers = self._live.answers[self._live.answers["frame"] != _VIDEO]
+        by_key = self._live.inputs[np.argsort(self._live.inputs["key"])]
+        inputs = by_key[np.searchsorted(by_key["key"], answers["key"])]
+        order = np.argsort(inputs["index"], kind="stable")
+        read, kind, cancelled = self._read, Answer if whole else Brief, self._cancel.is_set
+        for input_at, at in zip(
+            _plain(inputs["at"][order]), _plain(answers["at"][order]), strict=True
+        ):
+            if cancelled():
+                raise CancelledError
+            listed, answer = read(input_at, Listed), read(at, kind)
+            if listed is not None and answer is not None:
+                yield listed, answer
 
     def video(self, key: int) -> Video | None:
-        place = bisect_left(self._keys, key)
-        found = place < len(self._keys) and self._keys[place] == key
-        return self._read(self._answer_at[place], Video) if found else None
+        place = bisect_left(self._live.keys, key)
+        found = place < len(self._live.keys) and self._live.keys[place] == key
+        return self._read(self._live.answer_at[place], Video) if found else None
 
     def wrote(self, path: str, content: int | None) -> bool:
         """Whether we ever wrote `path` with content of this hash."""
@@ -205,14 +255,14 @@ class Record:
 
     def _live_in(self, path: Path) -> NDArray[np.int64]:
         """The run and the address of each live line, in the order of writing."""
-        tables = (self._inputs, self._answers)
+        tables = (self._live.inputs, self._live.answers)
         live = np.concatenate([np.stack([t["run"], t["at"]], axis=1) for t in tables])
         live = live[live[:, 1] >> _OFFSET_BITS == self.paths.index(path)]
         return live[np.argsort(live[:, 1])]
 
     @cached_property
     def _written(self) -> NDArray[Any]:
-        files = self._table("files", _FILE)
+        files = _table(self._pieces_of("files"), _FILE)
         return files[np.argsort(files["path"])]
 
     @cached_property
@@ -221,7 +271,7 @@ class Record:
 
     @cached_property
     def _live_files(self) -> NDArray[np.bool_]:
-        return np.isin(self._written["at"], self._answers["at"])
+        return np.isin(self._written["at"], self._live.answers["at"])
 
     @cached_property
     def _claims(self) -> set[str]:
@@ -235,17 +285,14 @@ class Record:
         file = self._files[number]
         first = file.readline()  # another if the journal was begun anew
         scan = earlier.copy() if earlier and earlier.first == first else _Scan(first)
-        start, decoded, add = number << _OFFSET_BITS, journal.decoded, scan.add
-        for text in journal.whole_lines(file, scan.offset):
-            add(decoded(text), start + scan.offset)
-            scan.offset += len(text)
-            scan.count += 1
-            if not scan.count % 1024 and self._cancel.is_set():
+        for texts in batched(journal.whole_lines(file, scan.offset), 256):
+            scan.add(texts, number << _OFFSET_BITS)
+            if self._cancel.is_set():
                 raise CancelledError
         return scan
 
-    def _table(self, name: str, kind: np.dtype[Any]) -> NDArray[Any]:
-        return np.frombuffer(b"".join(getattr(scan, name) for scan in self._scans), kind)
+    def _pieces_of(self, table: str) -> list[bytes]:
+        return [piece for scan in self._scans for piece in getattr(scan, table)]
 
     def _each(self, addresses: Any, kind: Any) -> Iterator[Any]:
         for at in _plain(np.asarray(addresses, np.int64)):
@@ -257,10 +304,12 @@ class Record:
     def _read(self, at: int, kind: Any) -> Any:
         """None for a line of another kind, as when its shard has begun anew meanwhile."""
         file = (self._files if kind is Listed else self._answer_files)[at >> _OFFSET_BITS]
-        file.seek(at & ((1 << _OFFSET_BITS) - 1))
-        decoder = journal.WHOLLY if kind is Answer else journal.BRIEFLY
-        line = journal.decoded(file.readline(), decoder)
-        return line if isinstance(line, kind) else None
+        file.seek(at & _OFFSET)
+        return journal.parsed(file.readline(), _DECODERS[kind])
+
+
+def _table(pieces: list[bytes], kind: np.dtype[Any]) -> NDArray[Any]:
+    return np.frombuffer(b"".join(pieces), kind)
 
 
 def _latest(table: NDArray[Any], same: list[str], order: list[str]) -> NDArray[Any]:

@@ -19,6 +19,7 @@ from xxhash import xxh3_64_hexdigest
 
 FORMAT = 2  # trt-skin 0.1.0 wrote the first, and no number
 KEY_BITS = 40  # an input's key is its run's number, and then a count
+NAMELESS = "?"  # begins the name of what could not even be listed, which has no files
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
 Files = dict[str, Count]  # a path in the output folder: the hash of what we wrote there
@@ -72,6 +73,11 @@ class Listed(Line, tag="input"):
     kept: dict[str, str] = {}  # from its manifest, for --keep
     lesion: tuple[str, str] | None = None  # from its manifest: a hash of its patient, and its name
 
+    @property
+    def is_provisional(self) -> bool:
+        """A fault of the listing, or a file's further mention, lasts only while it is listed."""
+        return self.repeat > 0 or self.name[:1] == NAMELESS
+
 
 class Claim(Line, tag="claim"):
     """These names were free, and are about to be written. See `any_still` for a `*`."""
@@ -115,8 +121,7 @@ class End(Line, tag="end"):
     """What was claimed above and has no answer is not ours any more."""
 
 
-BRIEFLY = msgspec.json.Decoder(Run | Listed | Claim | Brief | Video | End)
-WHOLLY = msgspec.json.Decoder(Run | Listed | Claim | Answer | Video | End)
+_ANY_LINE = msgspec.json.Decoder(Run | Listed | Claim | Brief | Video | End)
 
 
 def encoded(line: Line) -> bytes:
@@ -127,7 +132,7 @@ def encoded(line: Line) -> bytes:
     return b'%s,"sum":"%s"}\n' % (body, xxh3_64_hexdigest(body).encode())
 
 
-def decoded(text: bytes, decoder: "msgspec.json.Decoder[Any]" = BRIEFLY) -> Any:
+def decoded(text: bytes, decoder: "msgspec.json.Decoder[Any]" = _ANY_LINE) -> Any:
     """The `Line` in `text`, or None."""
     if xxh3_64_hexdigest(text[:-_SEAL_SIZE]).encode() != text[-19:-3]:
         return None
