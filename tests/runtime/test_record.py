@@ -347,6 +347,15 @@ def test_a_journal_reaches_no_file_outside_our_folders(infer, name):
     assert mine.read_bytes() == b"mine"
 
 
+def test_a_journal_cannot_name_an_input_so_that_its_mask_lands_elsewhere(infer):
+    infer(save(Path("a.png")), "-o", "out")
+    lines = [line | {"name": "../../a"} if "name" in line else line for line in journal_lines()]
+    save(Path("out/journal.jsonl"), b"".join(map(sealed, lines)))
+    infer(save(Path("a.png"), 9), "-o", "out", "--resume")
+    assert list(Path().rglob("*_segmentation.png")) == [Path("out/masks/a_segmentation.png")]
+    assert reds() == [9]
+
+
 EVERYTHING = ("--jsonl", "--features", "--gallery", "--overlays")
 ODD = [
     None,

@@ -104,6 +104,11 @@ class HashSet:
         return new
 
 
+def is_name(name: str) -> bool:
+    """Whether a name from a journal, which anybody may have written, could be one of ours."""
+    return not _UNSAFE.search(name) and "/../" not in f"/{name}/"
+
+
 def split_path(path: str) -> tuple[str, str]:
     """As `os.path.split`, in a third of the time, but the folder keeps its last separator."""
     if os.altsep:

@@ -14,7 +14,7 @@ from msgspec.structs import replace as revised
 from trt_skin.errors import ImageError, TrtSkinError
 from trt_skin.outputs import isic, layout
 from trt_skin.outputs.identity import Links, Places, file_of, marks_of, stamp_of
-from trt_skin.outputs.naming import HashSet, Naming
+from trt_skin.outputs.naming import HashSet, Naming, is_name
 from trt_skin.outputs.options import OutputOptions
 from trt_skin.outputs.ownership import hash_of
 from trt_skin.record.index import Record, identity
@@ -111,7 +111,7 @@ class Plan:
         return today, self._earlier.find(known) or self._links.earlier(place, given.member)
 
     def _name(self, given: Input, today: Listed, before: Listed | None) -> str:
-        if before and not before.name.startswith(NAMELESS):
+        if before and is_name(before.name):
             return before.name
         if isinstance(given.content, ImageError):
             return before.name if before else f"{NAMELESS}{today.key}"
@@ -139,7 +139,12 @@ class Plan:
             return Step([today], _task(given, today), self._wanted(given, today.name))
         answers = list(self._earlier.answers(before.key))
         good = [answer for answer in answers if not answer.failed]
-        if not good or not self._is_unchanged(given, today, before, good[-1]):
+        usable = (
+            good
+            and today.name == before.name
+            and (answers[0].frame, answers[0].failed) != (None, True)
+        )
+        if not usable or not self._is_unchanged(given, today, before, good[-1]):
             lines = [*answers, *filter(None, [self._earlier.video(before.key)])]
             outdated = [name for line in lines for name in line.files]
             return Step([today], _task(given, today), self._wanted(given, today.name), outdated)
