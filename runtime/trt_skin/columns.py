@@ -53,7 +53,7 @@ class Columns:
 
     def upgraded(self, values: Sequence[Any], threshold: float | None) -> list[Any]:
         """A row that trt-skin 0.1.0 stored, with the columns that it lacked."""
-        row = dict.fromkeys(self.names) | dict(zip(self.names, values, strict=False))
+        row: Row = dict.fromkeys(self.names) | dict(zip(self.names, values, strict=False))
         if row["area"] is not None:
             box = (row["box_x"], row["box_y"], row["box_width"], row["box_height"])
             row["touches_edge"] = touches_edge(box, row["width"], row["height"])

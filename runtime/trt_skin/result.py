@@ -118,7 +118,7 @@ class Result:
     @property
     def outline(self) -> list[NDArray[Any]] | None:
         """A polygon for each region and hole of the mask: its border pixels, as rows of x, y."""
-        return self.runs and self.runs.outline()
+        return None if self.runs is None else self.runs.outline()
 
     def to_dict(self) -> Row:
         """The row that `results.csv` would have. `mask` names a file there, and is None here."""

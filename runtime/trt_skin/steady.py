@@ -36,7 +36,7 @@ def scene_of(frame: AnyFrame, result: Result) -> str | None:
         return None
     pixels, inside = on_host(frame), (result.raw.mask_logits > 0).view(np.uint8)
     size, moments = len(pixels), cv2.moments(inside)
-    lesion = pixels
+    lesion: NDArray[Any] = pixels
     if area := moments["m00"]:
         scale = size / len(inside)
         centre = [(moments[axis] / area + 0.5) * scale - 0.5 for axis in ("m10", "m01")]

@@ -91,6 +91,11 @@ def test_a_moving_camera_keeps_its_scene(steadied):
     assert {result.steady_label for result in steadied(pictures)} == {"NV"}
 
 
+def test_a_lesion_that_fills_the_picture_has_a_scene(steadied):
+    results = steadied([np.full_like(BARE, (red, 50, 40)) for red in (55, 58)])
+    assert [result.steady_label for result in results] == ["NV", "NV"]
+
+
 def test_an_answer_that_drifts_for_good_is_followed(steadied):
     results = steadied([lesion(80 - step // 4) for step in range(240)])
     assert changes(results, "steady_label") == changes(results, "steady_suspicious") == 1

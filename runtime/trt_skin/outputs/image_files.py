@@ -109,7 +109,8 @@ def _overlay(work: Work) -> bytes:
         raise ImageError("the image is too long for a JPEG overlay: crop it")
     with budget.reserve(_OVERLAY_BYTES * result.width * result.height):
         picture = work.picture or _read_again(work.still.load())
-        return encode_jpeg(result.annotated(np.require(picture.pixels, requirements="CW")), 90)
+        pixels = np.require(picture.pixels, requirements=["C_CONTIGUOUS", "WRITEABLE"])
+        return encode_jpeg(result.annotated(pixels), 90)
 
 
 def _read_again(content: Any) -> Picture:
