@@ -111,7 +111,7 @@ def _progress(library: TensorRT, config: Any, interrupts: list[BaseException]) -
     """On a terminal, draw a bar for each phase that lasts. Stop the build once interrupted."""
     bars: dict[str, tqdm[Any]] = {}
 
-    class Monitor(library.trt.IProgressMonitor):  # type: ignore[name-defined, misc]
+    class Monitor(library.trt.IProgressMonitor):  # type: ignore[name-defined]
         def phase_start(self, phase_name: str, parent_phase: str | None, num_steps: int) -> None:
             bars[phase_name] = tqdm(
                 desc=phase_name, total=num_steps, unit="step", leave=False, delay=0.5, disable=None

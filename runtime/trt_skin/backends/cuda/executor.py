@@ -7,7 +7,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
-from trt_skin.backends.base import INPUT, AnyFrame, Outputs, SlotLayout, Slots
+from trt_skin.backends.base import INPUT, AnyFrame, DeviceFrame, Outputs, SlotLayout, Slots
 from trt_skin.backends.cuda.device import Device, DeviceArray, Stream, StreamPool
 from trt_skin.backends.cuda.device_frames import GpuFrame
 from trt_skin.bundle import BundleGraph
@@ -69,7 +69,7 @@ class _Lane:
         staged, target = self.staging.frames, self.arrays[INPUT]
         on_gpu = {row: each for row, each in enumerate(frames) if isinstance(each, GpuFrame)}
         for row, frame in enumerate(frames):
-            if row not in on_gpu:
+            if not isinstance(frame, DeviceFrame):
                 came = (getattr(frame, "shape", None), getattr(frame, "dtype", None))
                 if came != (staged.shape[1:], staged.dtype):
                     raise ValueError(f"a frame must be uint8 {staged.shape[1:]}, not {came}")
