@@ -54,6 +54,5 @@ def plain_engine(job: Job) -> Iterator[Run]:
     engine = cached_engine(graph, "fp16", Gpu.at(0))
     if engine.info.plugin:
         engine = build_engine(graph, "fp16", Target.of(Gpu.at(0)), path, farm="layers")
-        engine.write()
     with closing(open_backend(job.bundle, engine=engine.path)) as backend:
         yield backend.run_alone
