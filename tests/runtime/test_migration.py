@@ -51,6 +51,7 @@ PROJECTS = {
     "shards": [["in", "-o", "out", "--shard", f"{shard}/2"] for shard in range(2)],
     "resumed": [["in/2.png", "-o", "out"], ["in", "-o", "out", "--resume"]],
     **{name: [["in", "-o", "out"]] for name in ("changed", "moved", "copied", "other", "cut")},
+    "damaged": [["in", "-o", "out"]],
     "inside": [["in", "-o", "in", "--overlays"]],
     "absolute": [["{}/in", "-o", "out"]],
     "p": [["in/1.png", "-o", "../shared"]],
@@ -150,6 +151,12 @@ def test_a_line_that_a_crash_cut_short_is_passed_over(old, run):
     journal.write_bytes(b"".join(lines) + last[:50])
     (journal.parent / json.loads(last)["files"][0]).unlink()
     assert "1 ok, 2 done before" in run("cut", "in", "-o", "out", "--resume")
+
+
+def test_a_damaged_row_is_done_again(old, run):
+    journal = old / "damaged/out/journal.jsonl"
+    journal.write_bytes(journal.read_bytes().replace(b'"ok"', b'"oc"', 1))
+    assert "1 ok, 2 done before" in run("damaged", "in", "-o", "out", "--resume")
 
 
 def test_another_model_is_refused_with_the_way_to_the_old_one(old, run, infer, monkeypatch):

@@ -356,6 +356,16 @@ def test_a_journal_cannot_name_an_input_so_that_its_mask_lands_elsewhere(infer):
     assert reds() == [9]
 
 
+@pytest.mark.parametrize("field", [{"isic": ["ISIC_1", "x"]}, {"row": []}])
+def test_an_answer_of_the_wrong_shape_is_reported(infer, field):
+    arguments = (save(Path("ISIC_1.png")), "-o", "out", "--isic")
+    infer(*arguments)
+    lines = [line | field if "row" in line else line for line in journal_lines()]
+    save(Path("out/journal.jsonl"), b"".join(map(sealed, lines)))
+    assert "damaged row" in infer(*arguments, "--resume", status=2).stderr
+    infer(*arguments, "--overwrite")
+
+
 EVERYTHING = ("--jsonl", "--features", "--gallery", "--overlays")
 ODD = [
     None,

@@ -61,6 +61,7 @@ class Project:
         self.ever = set()  # every input that has been listed since the last overwrite
         self.settled = True  # no run has been killed since one finished
         self.shards = 1
+        self.workers = iter([0, 2] if seed % 4 == 0 else [])  # processes take long to start
         (base / "project").mkdir()
         os.chdir(base / "project")
         save(Path("in/always.png"))
@@ -171,7 +172,7 @@ class Project:
         source = self.source()
         if self.chance.random() < 0.3:
             self.shards = self.chance.randint(1, 3)
-        workers = 2 if self.chance.random() < 0.02 else 0
+        workers = next(self.workers, 0)
         for shard in self.chance.sample(range(self.shards), self.shards):
             arguments = (mode, "--shard", f"{shard}/{self.shards}", "--workers", workers)
             while (result := self.infer(source, "-o", self.out, *arguments)).exit_code == 2:

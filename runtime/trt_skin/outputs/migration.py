@@ -23,8 +23,9 @@ from trt_skin.outputs import layout
 from trt_skin.outputs.identity import Places, have_same_bytes, stamp_of
 from trt_skin.outputs.options import OutputOptions
 from trt_skin.outputs.ownership import hash_of_file
-from trt_skin.outputs.reports import cells_of, lists_for
+from trt_skin.outputs.reports import cells_of, fits, lists_for
 from trt_skin.record.journal import (
+    KEY_BITS,
     Answer,
     Count,
     Files,
@@ -45,6 +46,7 @@ HOW_TO_GET_THE_BUNDLE = (
 )
 _MOST_REPEATS = 1 << 20  # a file that was listed again got the next free key
 _WITH_A_LIST = ("jsonl", "features", "gallery", "isic")
+_NO_INPUT = (1 << KEY_BITS) - 1
 _MOST_BASES = 2000
 _MOST_SEARCHES = 20
 
@@ -131,11 +133,13 @@ class Migration:
                 yield listed
             key, place, proved = inputs[line.name]
             answer = Answer(key, files=self._hashed(line.files))
-            with suppress(ValueError, TypeError):  # a damaged line has no row to keep
+            try:
                 if same_model:
                     self._fill(answer, line)
                     answer.stamp = self._stamp(place, line, journal, proved)
-                yield answer
+            except (ValueError, TypeError):  # a damaged line has no row to keep, but its files
+                answer = Answer(_NO_INPUT, files=answer.files)
+            yield answer
             if line.film:
                 filmed[line.name] = filmed.get(line.name, 0) + 1
         for name, stills in filmed.items():
@@ -153,6 +157,8 @@ class Migration:
         answer.thumbnail = base64.b64decode(line.thumbnail) or None
         if line.film:
             answer.overlay, answer.fps = line.film.still, line.film.fps
+        if not fits(answer, self._columns):
+            raise ValueError("the row is damaged")
 
     def _hashed(self, names: list[str]) -> Files:
         inside = filter(layout.is_inside, names)

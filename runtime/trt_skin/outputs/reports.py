@@ -4,21 +4,23 @@ import re
 from collections.abc import Iterable, Iterator, Sequence
 from itertools import chain, groupby
 from pathlib import Path
-from typing import Any, TextIO
+from typing import Any, TextIO, get_args
 
 import numpy as np
 
 from trt_skin.bundle import Bundle
 from trt_skin.columns import Columns
+from trt_skin.errors import TrtSkinError
 from trt_skin.files import atomic_path, atomic_text
 from trt_skin.outputs import isic, layout
 from trt_skin.outputs.gallery import write_gallery
 from trt_skin.outputs.lesions import write_lesions
 from trt_skin.outputs.options import OutputOptions
-from trt_skin.outputs.rows import csv_header, csv_line, json_line
+from trt_skin.outputs.rows import csv_header, csv_line, json_line, printable
 from trt_skin.outputs.video import write_video
 from trt_skin.record.index import Record
 from trt_skin.record.journal import Answer, Listed
+from trt_skin.result import Status
 from trt_skin.steady import Steadier
 
 _LINE_END = "\r\n"
@@ -28,6 +30,21 @@ _PLAIN = re.compile(r'[A-Za-z/._][^",\r\n]*')  # a source that `csv_line` leaves
 def cells_of(values: Sequence[Any]) -> str:
     """A row as CSV, from the comma after its first value, and with no line end."""
     return csv_line(["x", *values[1:]])[1 : -len(_LINE_END)]
+
+
+def fits(answer: Answer, columns: Columns) -> bool:
+    """Whether an answer from a journal has what the lists' writers take for granted."""
+    if len(answer.row) != len(columns.names) - 1:
+        return False
+    frame, status, error, _, _, mask, label, *numbers = answer.row
+    scores = numbers[: len(columns.classes)]
+    return (
+        frame == answer.frame
+        and status in get_args(Status)
+        and all(text is None or isinstance(text, str) for text in (error, mask))
+        and (label is None or (label in columns.classes and None not in scores))
+        and str not in map(type, [*numbers, *(answer.isic or ())[1:]])
+    )
 
 
 def kept_names(columns: Columns, keep: Sequence[str]) -> list[str]:
@@ -92,6 +109,11 @@ class Reports:
         """Stills are steadied here, in order, so neither workers nor a resume can matter."""
         steadier = None
         for answer in answers:
+            if not fits(answer, self._columns):
+                raise TrtSkinError(
+                    f"the record in {self._folder} has a damaged row for "
+                    f"{printable(listed.source)}: run again with --overwrite"
+                )
             row = [listed.source, *answer.row]
             if answer.frame is not None:
                 steadier = steadier or Steadier(self._bundle)
