@@ -115,7 +115,8 @@ def test_an_overlay_is_the_upright_image_with_the_outline(infer, mixed):
 
 
 def test_names_stay_text_in_a_spreadsheet(infer, tmp_path):
-    names = ["=1+1.png", "+a.png", "@a.png", "0012", 'a,"b".png']
+    quoted = "a,b.png" if sys.platform == "win32" else 'a,"b".png'
+    names = ["=1+1.png", "+a.png", "@a.png", "0012", quoted]
     bundle = write_bundle(
         tmp_path / "m",
         classes=["=A1", "malignant", "status"],
