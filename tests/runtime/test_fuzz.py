@@ -96,3 +96,11 @@ def test_a_damaged_file_costs_little(tmp_path, monkeypatch, ending):
             assert tracemalloc.get_traced_memory()[1] < 100 << 20, number
     finally:
         tracemalloc.stop()
+
+
+def test_a_false_count_in_heic_is_damage_and_not_a_lack_of_memory():
+    data = bytearray(test_misread.HEIC.read_bytes())
+    at = data.index(b"iloc") + 10
+    data[at : at + 2] = b"\xff\xff"
+    with pytest.raises(ImageError, match="damaged"):
+        read_frame(data, 16)

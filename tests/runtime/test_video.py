@@ -1,4 +1,7 @@
+import gc
+import os
 import sys
+from fractions import Fraction
 
 import av
 import numpy as np
@@ -128,6 +131,47 @@ def test_a_hole_gives_errors_and_every_other_still_is_sound(
     for frame in found:
         assert frame is None or any(np.array_equal(frame, other) for other in sound)
     assert len(found) == 30 or ending == "m2ts"
+
+
+@pytest.mark.parametrize("ending", ["mp4", "mkv", "ts", "avi"])
+def test_pauses_and_a_longer_sound_track_are_not_holes(tmp_path, ending):
+    with av.open(path := tmp_path / f"a.{ending}", "w") as container:
+        video, sound = container.add_stream("libx264", 25), container.add_stream("mp2", 48000)
+        video.codec_context.width, video.codec_context.height = 160, 120
+        for time in (0, 1, 2, 20, 21, 40, 41, 42):
+            frame = av.VideoFrame.from_ndarray(photo())
+            frame.pts, frame.time_base = time, Fraction(1, 25)
+            container.mux(video.encode(frame))
+        silence = av.AudioFrame.from_ndarray(np.zeros((1, 2 * 4 * 48000), np.int16))
+        silence.pts, silence.sample_rate = 0, 48000
+        container.mux([*sound.encode(silence), *sound.encode(), *video.encode()])
+    assert [frame is not None for frame in frames(path)] == [True] * 8
+
+
+def test_a_still_is_freed_without_the_garbage_collector(tmp_path):
+    path = write(
+        tmp_path / "a.mp4", [PIXELS] * 20, prepare=lambda one: one.set_display_rotation(90)
+    )
+    gc.collect()
+    gc.disable()
+    try:
+        assert len(frames(path)) == 20
+        assert sum(type(one) is av.VideoFrame for one in gc.get_objects()) < 5
+    finally:
+        gc.enable()
+
+
+def test_a_video_that_is_too_large_says_so(tmp_path, monkeypatch):
+    monkeypatch.setattr("trt_skin.decode.video.MOST_PIXELS", 1000)
+    for ending in ("mp4", "ts"):
+        (still,) = video_stills(str(write(tmp_path / f"a.{ending}", [photo()] * 3)))
+        assert "too large" in str(still.content)
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="other systems refuse such a name")
+def test_a_name_and_a_title_need_not_be_utf_8(tmp_path):
+    data = write(tmp_path / "a.mp4", [PIXELS]).read_bytes().replace(b"Lavf", b"L\xe4vf")
+    assert_shows(save(tmp_path / os.fsdecode(b"l\xe4sion.mp4"), data))
 
 
 def test_a_transport_stream_is_known_by_its_content(model, tmp_path):

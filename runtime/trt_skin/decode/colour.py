@@ -85,12 +85,14 @@ def from_primaries(primaries: Primaries | None, curve: Curve | None) -> Conversi
     if primaries and len(primaries) == 8 and all(-1 < value < 2 for value in primaries):
         with suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
             matrix = np.linalg.solve(_to_cones(SRGB), _to_cones(primaries))
+    if not (isinstance(curve, str) or (curve is not None and 0.1 < curve < 10)):
+        curve = "sRGB"
     if not np.isfinite(matrix).all() or np.abs(matrix - np.eye(3)).max() < 0.005:
         # With sRGB's primaries, a gamma of 2.2 is how many programs spell sRGB itself.
-        if curve == "sRGB" or not _is_curve(curve) or (curve not in _HDR and 2.15 < curve < 2.25):
+        if curve == "sRGB" or (not isinstance(curve, str) and 2.15 < curve < 2.25):
             return None
         matrix = np.eye(3)
-    return _Matrix(matrix.astype(np.float32), curve if _is_curve(curve) else "sRGB")
+    return _Matrix(matrix.astype(np.float32), curve)
 
 
 def from_profile(profile: bytes) -> Conversion | None:
@@ -102,10 +104,6 @@ def from_profile(profile: bytes) -> Conversion | None:
 def cmyk_to_srgb(image: Image.Image, profile: bytes | None) -> Image.Image:
     transform = _transform(profile, "CMYK") if profile else None
     return image.convert("RGB") if transform is None else transform.apply(image)
-
-
-def _is_curve(curve: Any) -> bool:
-    return isinstance(curve, str) or (curve is not None and 0.1 < curve < 10)
 
 
 @dataclass(frozen=True, eq=False)
@@ -121,7 +119,7 @@ class _Matrix:
         return converted
 
     def _convert(self, pixels: Pixels) -> Pixels:
-        light = _linear(self.curve, np.iinfo(pixels.dtype).max).take(pixels)
+        light: NDArray[Any] = _linear(self.curve, np.iinfo(pixels.dtype).max).take(pixels)
         light = cv2.transform(light, self.matrix)
         if self.curve in _HDR:  # all three channels alike, which keeps the hue
             peak = np.maximum(np.maximum(light[..., :1], light[..., 1:2]), light[..., 2:])

@@ -122,6 +122,7 @@ def _average(pixels: Pixels, width: int, height: int) -> Pixels:
 def _open(file: IO[bytes], kind: str) -> tuple[Any, Info]:
     """Read the header alone. `Image.open` would hide why that fails."""
     _register(kind)
+    image: ImageFile.ImageFile
     if kind == "TIFF":
         from trt_skin.decode.tiff import open_tiff
 
@@ -197,9 +198,9 @@ def _deep_rows(upper: Image.Image, lower: Image.Image, top: int, end: int) -> ND
     return high.astype(np.uint16) << 8 | low
 
 
-def _from_deep_ppm(file: IO[bytes], image: ImageFile.ImageFile, fit: Fit) -> Raster:
+def _from_deep_ppm(file: IO[bytes], image: Any, fit: Fit) -> Raster:
     """Where white is not 255, Pillow's decoder is a Python loop over every sample."""
-    _, _, offset, (_, white) = image.tile[0]  # type: ignore[misc]
+    _, _, offset, (_, white) = image.tile[0]
     dtype, channels = np.dtype(">u2" if int(white) > 255 else "u1"), len(image.getbands())
     row = image.width * channels * dtype.itemsize
 

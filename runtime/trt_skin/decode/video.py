@@ -38,7 +38,7 @@ _FLAGS = {
     "rgb48le": Interpolation.AREA | Interpolation.ACCURATE_RND,
 }
 # From the signs of a display matrix's a, b, c and d, to EXIF's orientation.
-_ORIENTATIONS = {
+_ORIENTATIONS: dict[tuple[int, ...], int] = {
     (-1, 0, 0, 1): 2,
     (-1, 0, 0, -1): 3,
     (1, 0, 0, -1): 4,
@@ -95,13 +95,13 @@ class Video:
         allowed = {"format_whitelist": _CONTAINERS, "protocol_whitelist": "file"}
         allowed["fflags"] = "+sortdts"  # which makes it follow an AVI file's index
         self._container = av.open(
-            address,
+            address if live else f"file:{address}",  # or "12:30.mp4" names a protocol
             "r",
             options={"max_pixels": str(MOST_PIXELS)},
             container_options={"rtsp_flags": "prefer_tcp"} if live else allowed,
             timeout=_TIMEOUT if live else None,
         )
-        self._live, self._ends_early = live, False
+        self._path, self._live, self._ends_early = address, live, False
         try:
             self._stream = stream = self._choose_stream()
         except ImageError:
@@ -185,7 +185,8 @@ class Video:
         file were passed over as well.
         """
         container, previous = self._container, None
-        indexed = container.format.name.startswith(("mov", "avi"))  # so nothing is skipped
+        # MP4 and AVI are read by their index, and WMV is full of padding.
+        skips = container.format.name.startswith(("matroska", "mpeg", "flv"))
         matroska = container.format.name.startswith("matroska")  # which stores no decoding times
         transport, flagged = container.format.name == "mpegts", False
         carried = 0  # bytes of every stream's packets, from the previous still's on
@@ -196,8 +197,10 @@ class Video:
                     end = max(end, float((packet.pts + (packet.duration or 0)) * packet.time_base))
                 if packet.size and packet.stream_index == self._stream.index:
                     time = (packet.pts or 0) if matroska else _time(packet)
-                    leap = time - latest > 1.5 * self._step and not indexed
+                    leap = time - latest > 1.5 * self._step and skips
                     lost = leap and _passed_over(previous, packet.pos, carried)
+                    if lost and transport:  # whose sound may be handed over long after it was read
+                        lost = not _is_in_step(self._path, previous, packet.pos)
                     # A transport stream's parser may put the flag on the still before the hole.
                     suspect, flagged = flagged, transport and packet.is_corrupt
                     packet.is_corrupt = packet.is_corrupt or suspect
@@ -239,6 +242,14 @@ def _passed_over(previous: Any, position: int | None, carried: int) -> bool:
     if previous is None or previous.pos is None or position is None:
         return False
     return bool(position - previous.pos - carried > 1024 + carried // 8)
+
+
+def _is_in_step(path: str, previous: Any, position: int) -> bool:
+    """Whether each of a transport stream's units since a packet begins with the mark."""
+    with open(path, "rb") as file:
+        file.seek(previous.pos)
+        data = file.read(min(position - previous.pos, 1 << 26))
+    return any(not data[at::size].strip(b"G") for at in (0, 4) for size in (188, 192, 204))
 
 
 def _time(packet: Any) -> int:

@@ -42,7 +42,7 @@ def encode_segmentation(content: Any, result: Result, bundle: Bundle) -> bytes |
     The file names the patient, as the standard requires.
     """
     if isinstance(content, str | os.PathLike | bytes):  # it may be DICOM under another extension
-        content = (dicom_frames_in(content) or [None])[0]
+        content = next(iter(dicom_frames_in(content) or ()), None)
     if not isinstance(content, DicomFrame) or result.mask is None:
         return None
     image = content.image
@@ -100,7 +100,8 @@ def _stand_in(source: Any) -> Any:
     for name in _KEPT:
         if name in source:
             photograph.add(source[name])
-    photograph.update(dict.fromkeys(_MAY_BE_EMPTY))
+    for name in _MAY_BE_EMPTY:
+        setattr(photograph, name, None)
     photograph.Modality = "XC"
     return photograph
 

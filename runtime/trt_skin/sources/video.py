@@ -47,7 +47,7 @@ def open_video(address: str, **options: Any) -> Any:
 
 def _contents(path: str) -> Iterator[tuple[Any, float]]:
     """A decoder's threads report damage some packets late. At the first, one thread takes over."""
-    address, given = f"file:{os.path.abspath(path)}", 0
+    address, given = os.path.abspath(path), 0
     if (threads := min(_MOST_THREADS, core_count())) > 1:
         with closing(open_video(address, threads=threads)) as video:
             for still in video.stills():
