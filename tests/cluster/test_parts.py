@@ -1,16 +1,19 @@
 """What can be checked without a cluster."""
 
+import os
+import pickle
 import socket
 import subprocess
 import sys
+from contextlib import closing
 from pathlib import Path
 
 import pytest
 
 from tests.runtime import fake
 from tests.runtime.conftest import fake_bundle, infer  # noqa: F401
-from tests.runtime.pictures import save
-from trt_skin.cluster.actor import ModelSpec
+from tests.runtime.pictures import save, write_video
+from trt_skin.cluster.actor import Actor, ModelSpec
 from trt_skin.cluster.plan import Actors, chunks, plan_actors
 from trt_skin.errors import TrtSkinError
 from trt_skin.sources.item import Input, Task
@@ -59,6 +62,30 @@ def test_an_actor_that_is_set_up_otherwise_says_so(
     spec = ModelSpec({"model": fake_bundle.folder}, "other", 1, str(tmp_path), tmp_path / folder)
     with pytest.raises(TrtSkinError, match=cause):
         spec.load()
+
+
+def facts(work):
+    return os.getpid(), work.result.suspicious, work.result.spacing
+
+
+@pytest.mark.parametrize("restarted", [False, True])
+def test_an_actor_takes_the_options_and_once_restarted_keeps_inputs_out_of_its_process(
+    fake_bundle, tmp_path, monkeypatch, restarted
+):
+    monkeypatch.setattr("trt_skin.model.open_backend", fake.open_backend)
+    monkeypatch.setenv("TRT_SKIN_THREADS", "1")
+    monkeypatch.setattr("trt_skin.decode.budget.join", lambda token: None)
+    monkeypatch.setattr("trt_skin.cluster.actor.was_restarted", lambda: restarted)
+    options = {"model": fake_bundle.folder, "threshold": 0.99, "pixel_size": 0.5}
+    spec = ModelSpec(options, fake_bundle.digest, 1, str(tmp_path), tmp_path)
+    clip = Input("a", str(write_video(tmp_path / "a.mp4", [1, 2])), "video")
+    chunks = [[Task(Input("b", str(save(tmp_path / "b.png"))))], [Task(clip)]]
+    with closing(Actor(spec, facts, False)) as actor:
+        replies = actor({"chunk": list(map(pickle.dumps, chunks))})["reply"]
+    values = [value for reply in map(pickle.loads, replies) for value in reply.values]
+    ((process, *rest),) = set(values)
+    assert len(values) == 3 and rest == [False, (0.5, 0.5)]
+    assert (process != os.getpid()) == restarted
 
 
 @pytest.mark.parametrize(

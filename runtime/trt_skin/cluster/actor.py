@@ -78,10 +78,14 @@ class Actor:
         self._for_life = ExitStack()
         self._for_life.enter_context(tamed_libraries())
         self._notes = Notes(logging.INFO)
+        self._for_life.callback(self._notes.close)
 
     def __call__(self, batch: dict[str, Any]) -> dict[str, Any]:
         replies = [pickle.dumps(self._reply(pickle.loads(chunk))) for chunk in batch["chunk"]]
         return {"reply": np.array(replies, object)}
+
+    def close(self) -> None:
+        self._for_life.close()
 
     def _reply(self, tasks: list[Task]) -> Reply[Any]:
         """An error travels as a value: Ray would wrap one that was raised in its tracebacks."""
@@ -98,12 +102,16 @@ class Actor:
     @cached_property
     def _pool(self) -> Pool[Any] | None:
         model = self._model
-        shares_a_gpu = model.backend.batch_size > 1 and not self._spec.options["device_decode"]
+        shares_a_gpu = model.backend.batch_size > 1 and not self._spec.options.get("device_decode")
         count = max(self._wary, most_workers() if shares_a_gpu else 0)
-        return model.pool(self._finish, count, self._keep_images) if count else None
+        if not count:
+            return None
+        pool = model.pool(self._finish, count, self._keep_images)
+        self._for_life.callback(pool.close)
+        return pool
 
     @cached_property
     def _model(self) -> Model:
-        model = self._spec.load()
+        model = self._for_life.enter_context(self._spec.load())
         log.info("Using %s", model.backend)
         return model

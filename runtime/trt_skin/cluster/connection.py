@@ -34,7 +34,7 @@ def connected(address: str) -> Iterator[None]:
                 if host:  # Ray itself would go on trying for many minutes
                     socket.create_connection((host, int(port)), _PATIENCE).close()
                 ray.init(address, **quiet)
-        except (OSError, OverflowError, ray.exceptions.RayError) as error:
+        except Exception as error:  # a node that is slow to start raises nothing narrower
             cause = str(getattr(error, "strerror", None) or error).partition("\n")[0]
             raise TrtSkinError(
                 f"cannot reach the Ray cluster '{address}' ({cause}): "

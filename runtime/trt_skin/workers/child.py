@@ -46,9 +46,15 @@ class Notes(logging.Handler):
     def __init__(self, level: int) -> None:
         super().__init__()
         self._kept: list[tuple[int, str]] = []
-        logger = logging.getLogger("trt_skin")
-        logger.setLevel(level)
-        logger.addHandler(self)
+        self._logger = logging.getLogger("trt_skin")
+        self._level_before = self._logger.level
+        self._logger.setLevel(level)
+        self._logger.addHandler(self)
+
+    def close(self) -> None:
+        self._logger.removeHandler(self)
+        self._logger.setLevel(self._level_before)
+        super().close()
 
     def emit(self, record: logging.LogRecord) -> None:
         self._kept.append((record.levelno, record.getMessage()))

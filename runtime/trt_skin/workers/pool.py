@@ -82,7 +82,7 @@ class _Process:
             env={"OPENBLAS_NUM_THREADS": "1", **os.environ, **settings},
             pass_fds=inherited,
             # Ctrl-C is for the main process alone.
-            start_new_session=True,
+            process_group=0,
             creationflags=getattr(subprocess, "CREATE_NEW_PROCESS_GROUP", 0),
         )
         self._replies = cast(IO[bytes], self._child.stdout)
