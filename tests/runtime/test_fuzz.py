@@ -104,3 +104,20 @@ def test_a_false_count_in_heic_is_damage_and_not_a_lack_of_memory():
     data[at : at + 2] = b"\xff\xff"
     with pytest.raises(ImageError, match="damaged"):
         read_frame(data, 16)
+
+
+def test_an_items_type_in_heic_that_is_not_text_does_not_crash_the_process():
+    data = test_misread.HEIC.read_bytes().replace(b"Exif", b"Exi\xff", 1)
+    with pytest.raises(ImageError, match="not text"):
+        read_frame(data, 16)
+
+
+def test_a_false_length_in_dicom_takes_no_memory(tmp_path):
+    data = dicom_bytes(test_dicom.WAYS["profile"]())
+    at = data.index(b"\x28\0\0\x20OB") + 8
+    (path := tmp_path / "a.dcm").write_bytes(data[:at] + b"\xff\xff\xff\x7f" + data[at + 4 :])
+    tracemalloc.start()
+    read_all(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 100 << 20

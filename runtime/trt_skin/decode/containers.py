@@ -67,6 +67,9 @@ def read_heif(file: IO[bytes]) -> Info:
     meta = dict(_boxes(_top_box(file, b"meta")[4:]))
     groups = dict(_boxes(meta.get(b"iprp", b"")))
     properties = list(_boxes(groups.get(b"ipco", b"")))
+    names = [*_item_types(meta).values(), *(data for kind, data in properties if kind == b"auxC")]
+    if not all(name[4:].partition(b"\0")[0].isascii() and name[:4].isascii() for name in names):
+        raise ValueError("an item's type is not text")  # on which pi-heif crashes the process
     primary = int.from_bytes(meta.get(b"pitm", b"")[4:])
     own = [
         properties[index - 1]
@@ -85,13 +88,10 @@ def _coded_spans(file: IO[bytes], kind: str) -> Iterator[tuple[int, int, bytes]]
     """The offset, the length and the codec of pixels whose decoder takes any bytes at all."""
     if kind in ("AVIF", "HEIF"):
         meta = dict(_boxes(_top_box(file, b"meta")[4:]))
-        items = meta.get(b"iinf", b"\0")
-        codecs = {  # entries of version 2, which have short names
-            entry[4:6]: entry[8:12] for _, entry in _boxes(items[8 if items[0] else 6 :])
-        }
+        codecs = _item_types(meta)
         for item, offset, length in _extents(meta.get(b"iloc", b"")):
-            if codecs.get(item) in (b"hvc1", b"av01"):
-                yield offset, length, codecs[item]
+            if (codec := codecs.get(item, b"")[:4]) in (b"hvc1", b"av01"):
+                yield offset, length, codec
     elif kind in ("WEBP", "JPEG2000"):
         file.seek(0)
         mark = b"VP8 " if kind == "WEBP" else b"\xff\x90\0\x0a"  # lossy WebP; the first tile
@@ -114,6 +114,16 @@ def check_holes(file: IO[bytes], kind: str, pixels: int) -> None:
             unread -= len(block)
             if hole in block:
                 raise ValueError("part of it is zeros")
+
+
+def _item_types(meta: dict[bytes, bytes]) -> dict[bytes, bytes]:
+    """By each item's number: its four letters, followed by its media type if it has one."""
+    items, types = meta.get(b"iinf") or b"\0", {}
+    for _, entry in _boxes(items[8 if items[0] else 6 :]):
+        start = 10 if entry[:1] > b"\2" else 8
+        media = entry[start + 4 :].partition(b"\0")[2]
+        types[entry[4 : start - 2]] = entry[start : start + 4] + media
+    return types
 
 
 def _extents(locations: bytes) -> Iterator[tuple[bytes, int, int]]:
@@ -167,9 +177,9 @@ def _top_box(file: IO[bytes], wanted: bytes) -> bytes:
     for _ in range(_MOST_BOXES):
         file.seek(offset)
         length, kind, long_length = struct.unpack(">I4sQ", file.read(16).ljust(16, b"\0"))
-        if kind == wanted and length >= 8:
+        if kind == wanted and not 0 < length < 8:
             file.seek(offset + 8)
-            return file.read(min(length - 8, 16 * _BLOCK))
+            return file.read(min(length - 8, 16 * _BLOCK) if length else 16 * _BLOCK)
         offset += long_length if length == 1 else length
         if not length or offset >> 48:
             break
@@ -178,7 +188,8 @@ def _top_box(file: IO[bytes], wanted: bytes) -> bytes:
 
 def _boxes(data: bytes) -> Iterator[tuple[bytes, bytes]]:
     offset = 0
-    while (length := int.from_bytes(data[offset : offset + 4])) >= 8:
+    # A length of zero means "up to the end".
+    while (length := int.from_bytes(data[offset : offset + 4]) or len(data) - offset) >= 8:
         yield data[offset + 4 : offset + 8], data[offset + 8 : offset + length]
         offset += length
 

@@ -56,6 +56,15 @@ class DicomFrame(Undecoded):
             return self.image.raster(self.number, fit)
 
 
+class _File(io.BufferedReader):
+    """`read` sets aside as much as it is asked for, and a false length may ask for gigabytes."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        if size is not None and size > READ_AT_ONCE:
+            size = min(size, os.fstat(self.fileno()).st_size)
+        return super().read(size)
+
+
 def read_frame(
     source: ImageSource, size: int, *, bgr: bool = False, keep_picture: bool = False
 ) -> Decoded:
@@ -116,7 +125,7 @@ def open_file(path: str | os.PathLike[str], lazily: bool = False) -> IO[bytes]:
             with open(path, "rb", buffering=0) as file:
                 if os.fstat(file.fileno()).st_size <= READ_AT_ONCE:
                     return io.BytesIO(file.readall())
-        return open(path, "rb")
+        return _File(io.FileIO(path))
     except (OSError, ValueError) as error:
         raise unreadable(error) from error
 
