@@ -1,4 +1,5 @@
 import os
+import shutil
 import signal
 import subprocess
 import sys
@@ -14,6 +15,11 @@ from trt_skin.cli.main import main
 from trt_skin.model import Model
 
 REPOSITORY = Path(__file__).parents[2]
+
+
+def copy_folder(source, target):
+    """With today's times. Wine lacks the call that keeps the old ones."""
+    return shutil.copytree(source, target, copy_function=shutil.copy)
 
 
 def interrupt(process):

@@ -95,6 +95,14 @@ def run(old, infer, monkeypatch):
     return in_project
 
 
+def copy_with_times(source, target):
+    def copy(one, other):
+        shutil.copyfile(one, other)
+        shutil.copystat(one, other)
+
+    shutil.copytree(source, target, copy_function=copy)
+
+
 def reds(folder="out"):
     return [red_of(row) for row in read_rows(Path(folder))]
 
@@ -125,7 +133,7 @@ def test_an_input_that_is_newer_than_its_mask_is_done_again(old, run):
 
 @pytest.mark.parametrize(
     ("name", "carry"),
-    [("moved", shutil.move), ("copied", shutil.copytree), ("absolute", shutil.move)],
+    [("moved", shutil.move), ("copied", copy_with_times), ("absolute", shutil.move)],
 )
 def test_a_project_that_has_moved_keeps_its_rows(old, run, name, carry):
     carry(old / name, old / f"{name} again")

@@ -13,7 +13,7 @@ import pytest
 from xxhash import xxh3_64_hexdigest
 
 from tests.runtime import fake
-from tests.runtime.conftest import interrupt
+from tests.runtime.conftest import copy_folder, interrupt
 from tests.runtime.pictures import (
     dicom,
     dicom_bytes,
@@ -28,7 +28,9 @@ from tests.runtime.pictures import (
 )
 from trt_skin.errors import BackendError
 
-posix_only = pytest.mark.skipif(os.name != "posix", reason="needs links, pipes or long paths")
+posix_only = pytest.mark.skipif(
+    os.name != "posix", reason="needs links, pipes, long paths or times of change"
+)
 OUT = Path("out")
 
 
@@ -65,7 +67,7 @@ def _in_tmp_path(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-@pytest.mark.parametrize("age", [0, 3600])
+@pytest.mark.parametrize("age", [0, pytest.param(3600, marks=posix_only)])
 def test_a_replaced_image_is_done_again_though_its_size_and_time_are_the_same(
     infer, monkeypatch, age
 ):
@@ -98,7 +100,7 @@ def test_a_shortened_video_leaves_no_stills_behind(infer):
     assert tree(OUT) == tree(Path("fresh"))
 
 
-@pytest.mark.parametrize("carry", [shutil.move, shutil.copytree])
+@pytest.mark.parametrize("carry", [shutil.move, copy_folder])
 @pytest.mark.parametrize("absolute", [False, True])
 def test_a_project_keeps_its_rows_when_it_is_moved_or_copied(
     infer, monkeypatch, tmp_path, carry, absolute
@@ -393,7 +395,7 @@ def test_a_damaged_journal_gives_the_right_answers_or_a_message(infer, seed):
     photos("in", 1, 2)
     save(Path("in/stills.dcm"), dicom_bytes(dicom(np.stack([lesion(3), lesion(4)]))))
     infer("in", "-o", "out", *EVERYTHING)
-    shutil.copytree("out", "whole")
+    copy_folder("out", "whole")
     whole, text, lines = tree(OUT), Path("out/journal.jsonl").read_bytes(), journal_lines()
     for turn in range(12):
         if turn % 2:  # as a disk damages it
@@ -409,7 +411,7 @@ def test_a_damaged_journal_gives_the_right_answers_or_a_message(infer, seed):
             fields[key] = chance.choice(ODD)
             damaged = b"".join(map(sealed, changed))
         shutil.rmtree("out")
-        shutil.copytree("whole", "out")
+        copy_folder("whole", "out")
         Path("out/journal.jsonl").write_bytes(damaged)
         status = infer("in", "-o", "out", "--resume", *EVERYTHING, status=None).exit_code
         assert status in (0, 2)

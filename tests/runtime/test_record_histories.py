@@ -17,7 +17,7 @@ from trt_skin.cli.main import main
 from trt_skin.record.journal import Journal
 
 NAMES = ["0.png", "1.png", "1.jpg", "2.png", "3.png", "p/1.png", "q/1.png", "videos/1.png"]
-LINKS = os.name == "posix"
+POSIX = os.name == "posix"
 SEEDS = range(int(os.environ.get("HISTORIES", 8)))
 
 
@@ -82,7 +82,7 @@ class Project:
         path = Path("in", self.chance.choice(NAMES))
         before = path.stat() if path.exists() else None
         save(path, self.picture() if self.chance.random() < 0.9 else b"damaged")
-        if before and self.chance.random() < 0.5:
+        if before and self.chance.random() < 0.5 and POSIX:  # Windows has no time of change
             os.utime(path, ns=(before.st_atime_ns, before.st_mtime_ns))
 
     def remove(self):
@@ -96,7 +96,7 @@ class Project:
             self.chance.choice(inputs).replace(target)
 
     def link(self):
-        if LINKS:
+        if POSIX:
             path = Path("in", self.chance.choice(NAMES))
             path.parent.mkdir(exist_ok=True)
             path.unlink(missing_ok=True)
@@ -110,7 +110,7 @@ class Project:
         if self.chance.random() < 0.5:
             old.rename(new)
         else:
-            copy = self.chance.choice([shutil.copy, shutil.copy2])
+            copy = self.chance.choice([shutil.copy, shutil.copy2 if POSIX else shutil.copy])
             shutil.copytree(old, new, symlinks=True, copy_function=copy)
         os.chdir(new)
         self.finish()
@@ -154,9 +154,9 @@ class Project:
         return CliRunner().invoke(main, list(map(str, words)), catch_exceptions=False)
 
     def source(self):
-        if LINKS and not Path("alias").exists():
+        if POSIX and not Path("alias").exists():
             Path("alias").symlink_to("in")
-        return self.chance.choice(["in", "in", Path("in").absolute(), *["alias"] * LINKS])
+        return self.chance.choice(["in", "in", Path("in").absolute(), *["alias"] * POSIX])
 
     def kill(self):
         mode = self.chance.choice(["--resume", "--resume", "--overwrite"])

@@ -1,14 +1,13 @@
 import errno
 import os
 import random
-import shutil
 import subprocess
 from pathlib import Path
 
 import numpy as np
 import pytest
 
-from tests.runtime.conftest import interrupt
+from tests.runtime.conftest import copy_folder, interrupt
 from tests.runtime.fake import write_bundle
 from tests.runtime.pictures import (
     dicom,
@@ -63,7 +62,7 @@ def test_a_stopped_run_resumes_to_the_same_files(infer, start, unbroken, stopper
 @pytest.mark.parametrize("seed", range(5))
 def test_any_remains_of_a_crash_resume_to_the_same_files(infer, unbroken, seed):
     chance = random.Random(seed)
-    shutil.copytree("whole", "out")
+    copy_folder("whole", "out")
     lines = Path("out/journal.jsonl").read_bytes().splitlines(keepends=True)
     first = next(n for n, line in enumerate(lines) if b'"is":"answer"' in line)
     answers = [line for line in lines if b'"is":"answer"' in line]
