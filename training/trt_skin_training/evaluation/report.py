@@ -118,7 +118,7 @@ class Evaluation:
 
     def _unknown_labels(self) -> dict[str, dict[str, int]]:
         answers = self.scored.answers
-        rows = [i for i in np.flatnonzero(answers.true_label < 0) if self.samples[i].label]
+        rows = [i for i, s in enumerate(self.samples) if s.label and answers.true_label[i] < 0]
         images = Counter(str(self.samples[i].label) for i in rows)
         judged = Counter(self.samples[i].label for i in rows if answers.true_malignant[i] >= 0)
         return {
