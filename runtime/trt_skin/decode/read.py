@@ -29,7 +29,7 @@ _FILES = (str, os.PathLike, bytes, Undecoded)
 READ_AT_ONCE = 32 << 20  # a larger file shows its header before the rest is read
 # How OpenCV, libjpeg, libavif, libheif and Pillow's own decoders put it.
 _NO_MEMORY = re.compile(
-    r"(?i)(insufficient|out of) memory|memory allocation(?!.*security limit)|decoder error -9"
+    r"(?i)(insufficient|out of) memory|allocating \d+ bytes failed|decoder error -9"
 )
 _NOT_THE_DATA = (errno.EACCES, errno.EIO, errno.EMFILE, errno.ENOENT, errno.ENOSPC)
 _OUT_OF_MEMORY = "there is not enough memory for the image: free some, or shrink the image first"
