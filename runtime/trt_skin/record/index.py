@@ -130,7 +130,7 @@ class Record:
             self._files, self._answer_files = (
                 [stack.enter_context(path.open("rb", 1 << 14)) for path in paths] for _ in range(2)
             )
-            self._scans = [
+            self._scans: list[_Scan] = [
                 self._scan(n, known[n] if known else None) for n in range(len(self.paths))
             ]
             self._opened = stack.pop_all()
