@@ -99,7 +99,8 @@ def output_costs(model: Model, workload: Workload, span: float, rounds: int) -> 
             for name in outputs:
                 pairs = zip(rates[name], rates[""], strict=True)
                 label = name if name == "masks" else f"--{name.replace('_', '-')}"
-                costs[label] = statistics.median(1000 / rate - 1000 / bare for rate, bare in pairs)
+                added = statistics.median(1000 / rate - 1000 / bare for rate, bare in pairs)
+                costs[label] = max(0.0, added)  # the least of them are within the noise
     return costs
 
 

@@ -242,7 +242,7 @@ def page(report: Report, tables: list[Table]) -> bytes:
 
     def bars(title: str, unit: str, values: dict[str, float], width: int = 600) -> dict[str, str]:
         chart = pages.new_plot(title, unit)
-        data = [(value, f"{name}: {number(value)}") for name, value in reversed(values.items())]
+        data = [(value, f"{name}: {number(value)}") for name, value in values.items()]
         chart.add_bars(data, fill_color=lambda bar: pages.COLOURS[_is_rival(bar.y, report)])
         return pages.embed_plot(chart, width, 110 + 26 * len(values))
 
@@ -252,7 +252,7 @@ def page(report: Report, tables: list[Table]) -> bytes:
         plots.append(bars(f"Throughput, {size} images", "images a second", rates, 1000))
     for size, found in report["workloads"].items():
         times = found["latency_ms"]["predict(path).mask"]
-        quantiles = {"median": times["p50"], "90th percentile": times["p90"], "99th": times["p99"]}
+        quantiles = {f"{q}th percentile": times[f"p{q}"] for q in (50, 90, 99)}
         plots.append(bars(f"Stages, {size} images", "ms an image", found["stage_ms"]))
         plots.append(bars(f"Latency, {size} images", "ms from a path to its mask", quantiles))
     for size, found in report["workloads"].items():
