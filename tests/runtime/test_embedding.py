@@ -47,5 +47,8 @@ def test_the_example_agrees_with_infer(tmp_path, thresholds):
         scores = {**answer.get("probabilities", {}), "malignant": answer.get("malignant")}
         for name in [*model["classes"], "malignant"]:
             assert scores.get(name) == pytest.approx(json.loads(row[name] or "null"), abs=2e-3)
-        with Image.open(tmp_path / "mask.png") as one, Image.open(tmp_path / "out" / row["mask"]) as other:
+        with (
+            Image.open(tmp_path / "mask.png") as one,
+            Image.open(tmp_path / "out" / row["mask"]) as other,
+        ):
             assert np.mean(np.asarray(one) != np.asarray(other)) < 2e-4

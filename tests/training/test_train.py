@@ -8,16 +8,18 @@ import torch
 
 from tests.tiny import TINY_CLASSIFIER, TINY_SEGMENTER, trt_skin
 from trt_skin_training.checkpoint import LAST, Checkpoint
-from trt_skin_training.configs import ClassifierConfig
+from trt_skin_training.configs import ClassifierConfig, Schedule
 from trt_skin_training.data.dataset import load_dataset
 from trt_skin_training.data.mixes import Mixes, balanced, draw_epoch
 from trt_skin_training.networks.backbone import Guess, make_backbone
 from trt_skin_training.networks.pipeline import load_pipeline
 from trt_skin_training.networks.pretrained import Normalize
+from trt_skin_training.train import batches
 from trt_skin_training.train.classifier import ClassifierTask
+from trt_skin_training.train.distillation import DistillationTask
 from trt_skin_training.train.loop import Trainer
 from trt_skin_training.train.segmenter import SegmenterTask
-from trt_skin_training.train.teachers import Outliner
+from trt_skin_training.train.teachers import Outliner, Teachers
 
 OPTIONS = {"segmenter": TINY_SEGMENTER, "classifier": TINY_CLASSIFIER}
 
@@ -54,6 +56,17 @@ def test_a_run_stopped_within_an_epoch_resumes_to_the_same_weights(kind, tiny_da
     whole, broken = (Checkpoint.read(tmp_path / run / LAST, kind) for run in ("whole", "broken"))
     torch.testing.assert_close(broken.tensors, whole.tensors, rtol=0, atol=0)
     assert [entry["epoch"] for entry in metrics(tmp_path / "broken")] == [1, 2, 3]
+
+
+@pytest.mark.filterwarnings("ignore:This (process|DataLoader)")
+def test_helper_processes_make_the_same_batches(tiny_data, monkeypatch):
+    backbone = make_backbone(ClassifierConfig("test_resnet", 64, 48))
+    task = ClassifierTask(backbone, [load_dataset(tiny_data)])
+    run = batches.Batches(task.batch, task.weights, Schedule(2, 8, 1e-3))
+    alone = list(run.on(torch.device("cpu"), 0))
+    monkeypatch.setattr(batches, "helpers_for", lambda _: 2)
+    helped = list(run.on(torch.device("cpu"), 1))
+    torch.testing.assert_close(helped, alone[run.per_epoch :], rtol=0, atol=0)
 
 
 def test_a_run_changes_its_length_only_when_told_to(tiny_data, tmp_path):
@@ -105,7 +118,7 @@ def test_training_on_a_gpu_learns_and_resumes(kind, tiny_data, tmp_path):
 def test_consistency_pairs_each_crop_with_its_resaved_copy_and_penalises_their_gap(tiny_data):
     backbone = make_backbone(ClassifierConfig("test_resnet", 64, 48))
     task = ClassifierTask(backbone, [load_dataset(tiny_data)], consistency=5)
-    crops, *targets = task.batch(np.arange(8), np.random.default_rng(0), 1.0)
+    crops, *targets = task.prepared(*task.batch(np.arange(8), np.random.default_rng(0), 1.0))
     copies, originals = crops.chunk(2)
     assert torch.equal(*targets[0].chunk(2))
     assert (
@@ -117,6 +130,14 @@ def test_consistency_pairs_each_crop_with_its_resaved_copy_and_penalises_their_g
     alike = task.loss(outputs, *targets)
     features[8:] *= -1
     assert task.loss(outputs, *targets) > alike + 5
+
+
+def test_a_teacher_sees_the_students_view_without_its_damage(tiny_data, tiny_runs):
+    backbone = make_backbone(ClassifierConfig("test_resnet", 64, 48))
+    teachers = Teachers([tiny_runs / "classifier"], torch.device("cpu"))
+    task = DistillationTask(backbone, [load_dataset(tiny_data)], teachers, same_views=1)
+    seen, clean = task.batch(np.arange(16), np.random.default_rng(0), 0.1)[0].float().chunk(2)
+    assert 0 < (seen - clean).abs().mean() < 0.2 * (seen - clean.roll(1, 0)).abs().mean()
 
 
 def test_a_student_learns_from_its_teacher_on_stored_and_on_shared_views(
@@ -164,7 +185,7 @@ def test_flips_balance_train_alone_and_each_backbone_has_its_own_loss(khan_runs)
     assert task.targets.sum(0).tolist() == [18, 18, 18]
     assert {sample.view for sample in task.val.samples} == {0}
 
-    crops, *targets = task.batch(np.arange(8), np.random.default_rng(0), 1.0)
+    crops, *targets = task.prepared(*task.batch(np.arange(8), np.random.default_rng(0), 1.0))
     first, second = (next(part.parameters()) for part in task.model.eval()[0].parts)
     (before,) = torch.autograd.grad(task.loss(task.model(crops), *targets), first)
     second.data += 1

@@ -44,5 +44,11 @@ def keep_freed_memory() -> None:
 
 
 def as_batch(images: NDArray[np.uint8] | list[NDArray[np.uint8]]) -> Tensor:
-    """uint8 images, [B, H, W, 3] → floats, [B, 3, H, W], still channels-last in memory."""
-    return torch.from_numpy(np.array(images)).permute(0, 3, 1, 2).float()
+    """Images, [B, H, W, 3] → [B, 3, H, W], still uint8 and channels-last in memory."""
+    return torch.from_numpy(np.array(images)).permute(0, 3, 1, 2)
+
+
+def in_parts(count: int, device: torch.device) -> list[NDArray[np.int64]]:
+    """The rows from 0 to `count`, in batches of the size that suits `device` for inference."""
+    size = 16 if device.type == "cpu" else 128
+    return [np.arange(start, min(start + size, count)) for start in range(0, count, size)]

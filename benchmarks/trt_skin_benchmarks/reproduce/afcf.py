@@ -36,7 +36,7 @@ def ablation(study: Study, data: Path, size: int, schedule: Schedule, seeds: int
         return study.array(
             "masks",
             [weights_digest(run), *scored],
-            lambda: mask_counts(samples, size, lambda f: network(as_batch([f]))[0].numpy()),
+            lambda: mask_counts(samples, size, lambda f: network(as_batch([f]).float())[0].numpy()),
         )
 
     rows, groups, ious = [], [sample.group for sample in samples], []

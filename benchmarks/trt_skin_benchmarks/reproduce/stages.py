@@ -49,7 +49,7 @@ class Saliency:
 
     def with_mask(self, frame: Frame) -> Frame:
         def segment(seen: Sequence[Frame]) -> Floats:
-            return self.network(as_batch(list(seen)).to(self._device)).cpu().numpy()
+            return self.network(as_batch(list(seen)).to(self._device).float()).cpu().numpy()
 
         return self._steps([frame], segment)[0]
 

@@ -60,18 +60,26 @@ class Fp32Conv(nn.Conv2d):
             return super().forward(x.float()).to(x.dtype)
 
 
-def lighten_fine_tuning(model: nn.Module, frozen: float = 0) -> None:
-    """Spare the timm networks in `model` the gradients that cost the most and teach the least.
+def _timm_networks(model: nn.Module) -> list[nn.Module]:
+    return [module for module in model.modules() if hasattr(module, "pretrained_cfg")]
+
+
+def freeze_start(model: nn.Module, share: float) -> None:
+    """Keep that share of the tensors of each timm network in `model`, from its input on."""
+    for network in _timm_networks(model):
+        tensors = list(network.parameters())
+        for parameter in tensors[: round(share * len(tensors))]:
+            parameter.requires_grad_(False)
+
+
+def lighten_fine_tuning(model: nn.Module) -> None:
+    """Spare the timm networks in `model` the gradients that cost a CPU most and teach the least.
 
     The layers above a quarter of the input's resolution keep their weights. So do the depthwise
     filters that are strided or wider than 3, for which oneDNN has no fast weight gradient; the
-    strided ones lack a fast input gradient in bf16 too. The share `frozen` of each network's
-    tensors, from its input on, is kept as well.
+    strided ones lack a fast input gradient in bf16 too.
     """
-    for network in (module for module in model.modules() if hasattr(module, "pretrained_cfg")):
-        tensors = list(network.parameters())
-        for parameter in tensors[: round(frozen * len(tensors))]:
-            parameter.requires_grad_(False)
+    for network in _timm_networks(model):
         reduction = 1
         for layer in network.modules():
             stride = int(np.max(layer.stride)) if isinstance(layer, _SLIDING) else 1

@@ -1,8 +1,5 @@
 """Fine-tuning the backbone on lesion crops, under a linear layer that the KELM later replaces."""
 
-import copy
-from collections.abc import Sequence
-
 import cv2
 import numpy as np
 import torch
@@ -37,6 +34,14 @@ def black_out_skin(frames: Frames) -> None:
             image[:] = cv2.multiply(image, cv2.merge([mask] * 3), scale=1 / 255)
 
 
+def _augmented(image: NDArray, box: NDArray, size: int, rng: Generator) -> NDArray:
+    if rng.random() < 0.1:
+        image = augment.vignette(rng, image)
+    view = augment.random_view(rng, box, np.exp(rng.uniform(-0.2, 0.35)), len(image), size)
+    crop = augment.recolour(rng, augment.warp(image, view, size), rng.uniform(0.2, 1.3))
+    return augment.erase(rng, crop) if rng.random() < 0.15 else crop
+
+
 class ClassifierTask(LabelTask):
     """Each of several timm networks has its own loss, so learns as it would alone.
 
@@ -66,41 +71,44 @@ class ClassifierTask(LabelTask):
             black_out_skin(self.val)
         self.model = Classifier(backbone, len(self.classes))
 
-    def inputs(self, frames: Frames, rows: Sequence[int] | NDArray[np.int64]) -> Tensor:
-        weights = Sampling(self.config.frame_size, self.config.crop_size)(self.boxes[frames][rows])
-        crops = Crop()(as_batch(frames.images[rows]), weights)
+    def inputs(self, frames: Frames, rows: NDArray[np.int64], device: torch.device) -> Tensor:
+        sampling = Sampling(self.config.frame_size, self.config.crop_size)
+        weights = sampling(self.boxes[frames][rows].to(device))
+        crops = Crop()(as_batch(frames.images[rows]).to(device).float(), weights)
         return crops.contiguous(memory_format=torch.channels_last)
 
     def batch(self, indices: NDArray[np.int64], rng: Generator, done: float) -> list[Tensor]:
+        """The crops, their targets, and the share of its neighbour that is to go into each."""
         if self.config.flips:
-            return super().batch(indices, rng, done)
+            return [*super().batch(indices, rng, done), torch.tensor(0.0)]
         size = growing_size(self.config.crop_size, done if self.growing else 1)
-        crops = []
-        if self.consistency:
-            twin = copy.deepcopy(rng)  # the copies get the very same view and colours
-            copies = [augment.resaved(rng.spawn(1)[0], self.train.images[i]) for i in indices]
-            crops += [
-                self._augmented(x, i, size, twin) for x, i in zip(copies, indices, strict=True)
-            ]
-        crops += [self._augmented(self.train.images[i], i, size, rng) for i in indices]
-        rows = np.resize(indices, len(crops))
-        # Mixup: blending each crop and its targets with a neighbour's delays memorising.
-        share = float(rng.beta(MIXUP, MIXUP))
-        return [x.lerp(x.roll(1, 0), share) for x in (as_batch(crops), *self._targets(rows))]
+        versions = zip(*(self._views(i, size, rng, done) for i in indices), strict=True)
+        crops = as_batch([crop for version in versions for crop in version])
+        rows = np.tile(indices, 2 if self.consistency else 1)
+        return [crops, *self._targets(rows), torch.tensor(rng.beta(MIXUP, MIXUP)).float()]
+
+    def prepared(self, images: Tensor, *targets: Tensor) -> list[Tensor]:
+        """Mixup: blending each crop and its targets with a neighbour's delays memorising."""
+        *blended, share = images.float(), *targets
+        return [x.lerp(x.roll(1, 0), share) for x in blended]
 
     def _targets(self, rows: NDArray[np.int64]) -> list[Tensor]:
         return [self.targets[rows], self.offsets[rows]]
 
-    def _augmented(self, image: NDArray, index: int, size: int, rng: Generator) -> NDArray:
+    def _versions(self, image: NDArray, rng: Generator, done: float) -> list[NDArray]:
         image = (augment.coarsened if rng.random() < 0.12 else augment.degrade)(rng, image)
-        if rng.random() < 0.1:
-            image = augment.vignette(rng, image)
-        zoom = np.exp(rng.uniform(-0.2, 0.35))
-        view = augment.random_view(
-            rng, self.boxes[self.train][index].numpy(), zoom, len(image), size
-        )
-        crop = augment.recolour(rng, augment.warp(image, view, size), rng.uniform(0.2, 1.3))
-        return augment.erase(rng, crop) if rng.random() < 0.15 else crop
+        return [augment.resaved(rng, image), image] if self.consistency else [image]
+
+    def _views(self, index: int, size: int, rng: Generator, done: float) -> list[NDArray]:
+        """Each version of a training image, under one and the same view and change of colour."""
+        versions = self._versions(self.train.images[index], rng, done)
+        box, start = self.boxes[self.train][index].numpy(), rng.bit_generator.state
+        crops: dict[int, NDArray] = {}
+        for image in versions:
+            if id(image) not in crops:
+                rng.bit_generator.state = start
+                crops[id(image)] = _augmented(image, box, size, rng)
+        return [crops[id(image)] for image in versions]
 
     def logits(self, outputs: Guess) -> Tensor:
         return outputs.logits.float().mean(0)

@@ -12,6 +12,7 @@ from tqdm import tqdm
 
 from trt_skin.errors import TrtSkinError
 from trt_skin_training.data.dataset import Dataset
+from trt_skin_training.devices import in_parts
 from trt_skin_training.networks.backbone import Backbone, Guess
 from trt_skin_training.train.classifier import ClassifierTask
 from trt_skin_training.train.teachers import Outliner, Teachers
@@ -23,8 +24,9 @@ LABEL_WEIGHT, FEATURE_WEIGHT = 0.5, 3.0  # beside a weight of 1 for the teachers
 class DistillationTask(ClassifierTask):
     """Learns the labels, the teachers' logits and, through a linear layer, their features.
 
-    In the last `same_views` of the epochs, the teachers see each augmented crop. Until then their
-    answer to the plain crop serves for all views of an image, which costs them one pass in all.
+    In the last `same_views` of the epochs, the teachers see each augmented crop, but without its
+    blur or compression, which the student so learns to ignore. Until then their answer to the plain
+    crop serves for all views of an image, which costs them one pass in all.
     """
 
     def __init__(
@@ -47,18 +49,32 @@ class DistillationTask(ClassifierTask):
         self.recipe |= {"teachers": teachers.recipes, "same_views": same_views}
         self.imitation = nn.Linear(sum(backbone.sizes), teachers.feature_size)
         cast(nn.Sequential, self.model).append(self.imitation)
-        parts = np.split(np.arange(len(self.train)), range(16, len(self.train), 16))
+        device = teachers.device
+        parts = in_parts(len(self.train), device)
         progress = tqdm(parts, "Asking the teacher", leave=False, disable=None)
-        self.answers = torch.cat([teachers(self.inputs(self.train, rows)) for rows in progress])
-        self.spread, self.mean = torch.std_mean(self.answers[:, len(self.classes) :], 0)
+        answers = torch.cat([teachers(self.inputs(self.train, rows, device)) for rows in progress])
+        self.spread, self.mean = torch.std_mean(answers[:, len(self.classes) :], 0)
+        self.stored = [lesson.cpu() for lesson in self._lessons(answers)]
 
     def batch(self, indices: NDArray[np.int64], rng: Generator, done: float) -> list[Tensor]:
-        crops, labels, offsets, *stored = super().batch(indices, rng, done)
-        live = done > 1 - self.same_views
-        return [crops, labels, offsets, *(self._lessons(self.teachers(crops)) if live else stored)]
+        """The teachers' own views are of full size from the start."""
+        return super().batch(indices, rng, 1 if self._live(done) else done)
+
+    def prepared(self, images: Tensor, *targets: Tensor) -> list[Tensor]:
+        crops, labels, offsets, *lessons = super().prepared(images, *targets)
+        if len(crops) > len(labels):
+            crops, clean = crops.chunk(2)
+            lessons = self._lessons(self.teachers(clean))
+        return [crops, labels, offsets, *lessons]
+
+    def _live(self, done: float) -> bool:
+        return done > 1 - self.same_views
+
+    def _versions(self, image: NDArray, rng: Generator, done: float) -> list[NDArray]:
+        return super()._versions(image, rng, done) + [image] * self._live(done)
 
     def _targets(self, rows: NDArray[np.int64]) -> list[Tensor]:
-        return [*super()._targets(rows), *self._lessons(self.answers[rows])]
+        return [*super()._targets(rows), *(lesson[rows] for lesson in self.stored)]
 
     def _lessons(self, answers: Tensor) -> list[Tensor]:
         """Softened probabilities, and features of mean 0 and spread 1."""

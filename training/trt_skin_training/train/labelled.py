@@ -1,7 +1,6 @@
 """What every network that learns from image labels shares."""
 
 from abc import abstractmethod
-from collections.abc import Sequence
 from dataclasses import asdict
 from typing import Any
 
@@ -17,7 +16,7 @@ from trt_skin_training.data.dataset import Dataset, class_names, select
 from trt_skin_training.data.flips import balance_by_flips
 from trt_skin_training.data.frames import Frames
 from trt_skin_training.data.mixes import Mixes, balanced
-from trt_skin_training.devices import autocast
+from trt_skin_training.devices import autocast, in_parts
 from trt_skin_training.evaluation.figures import auc, balanced_accuracy
 from trt_skin_training.train.loop import Task
 
@@ -62,20 +61,21 @@ class LabelTask(Task):
         return outputs.float()
 
     @abstractmethod
-    def inputs(self, frames: Frames, rows: Sequence[int] | NDArray[np.int64]) -> Tensor:
+    def inputs(self, frames: Frames, rows: NDArray[np.int64], device: torch.device) -> Tensor:
         """What the model sees of those images, with no augmentation."""
 
     def batch(self, indices: NDArray[np.int64], rng: Generator, done: float) -> list[Tensor]:
-        return [self.inputs(self.train, indices), self.targets[indices], self.offsets[indices]]
+        images = self.inputs(self.train, indices, torch.device("cpu"))
+        return [images, self.targets[indices], self.offsets[indices]]
 
     def loss(self, outputs: Any, *targets: Tensor) -> Tensor:
         labels, offsets = targets
         return F.cross_entropy(self.logits(outputs) + offsets, labels)
 
     def validate(self, model: nn.Module, device: torch.device) -> dict[str, float]:
-        parts = np.split(np.arange(len(self.val)), range(16, len(self.val), 16))
+        parts = in_parts(len(self.val), device)
         with autocast(device):
-            outputs = [model(self.inputs(self.val, rows).to(device)) for rows in parts]
+            outputs = [model(self.inputs(self.val, rows, device)) for rows in parts]
         logits = torch.cat([self.logits(each) for each in outputs]).cpu()
         p = (logits + self.val_offsets).softmax(1).numpy()
         true = self.val_labels

@@ -6,7 +6,9 @@ import logging
 import math
 import time
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import asdict
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -21,8 +23,8 @@ from trt_skin.errors import TrtSkinError
 from trt_skin.files import write_atomically
 from trt_skin_training.checkpoint import BEST, LAST, Checkpoint, prefixed, under
 from trt_skin_training.configs import Schedule
-from trt_skin_training.data.mixes import draw_epoch
 from trt_skin_training.devices import autocast, mixed_precision
+from trt_skin_training.train.batches import Batches
 
 log = logging.getLogger("trt_skin.train")
 AVERAGE_EVERY = 8  # steps between updates of the averaged weights
@@ -38,7 +40,14 @@ class Task(ABC):
 
     @abstractmethod
     def batch(self, indices: NDArray[np.int64], rng: Generator, done: float) -> list[Tensor]:
-        """Augmented inputs and targets, for the epoch that ends the share `done` of them."""
+        """Augmented images and targets, for the epoch that ends the share `done` of them.
+
+        This may run in another process, and never on a GPU.
+        """
+
+    def prepared(self, images: Tensor, *targets: Tensor) -> list[Tensor]:
+        """The model's input and the loss's targets, from a batch that is on the model's device."""
+        return [images.float(), *targets]
 
     @abstractmethod
     def loss(self, outputs: Any, *targets: Tensor) -> Tensor: ...
@@ -74,7 +83,8 @@ class Trainer:
         )
         in_fp16 = mixed_precision(device) == torch.float16
         self.scaler = torch.amp.GradScaler(device.type, enabled=in_fp16)
-        self.steps = math.ceil(len(task.weights) / schedule.batch_size)
+        self.batches = Batches(task.batch, task.weights, schedule)
+        self.steps = self.batches.per_epoch
         self.history: list[dict[str, float]] = []
 
     def resume(self, new_length: bool) -> None:
@@ -103,9 +113,10 @@ class Trainer:
         log.info("Resuming after epoch %d", len(self.history))
 
     def run(self) -> None:
+        batches = self.batches.on(self.device, len(self.history))
         for epoch in range(len(self.history), self.schedule.epochs):
             start = time.monotonic()
-            loss = self._train_epoch(epoch)
+            loss = self._train_epoch(epoch, islice(batches, self.steps))
             with torch.inference_mode():
                 figures = self.task.validate(self.average, self.device)
             seconds = time.monotonic() - start
@@ -113,18 +124,15 @@ class Trainer:
             self._save()
             log.info("  ".join(f"{name} {value:.4g}" for name, value in self.history[-1].items()))
 
-    def _train_epoch(self, epoch: int) -> float:
+    def _train_epoch(self, epoch: int, batches: Iterable[list[Tensor]]) -> float:
         # Seeding each epoch afresh makes a resumed run repeat an unbroken one.
-        rng = np.random.default_rng([self.schedule.seed, epoch])
-        torch.manual_seed(int(rng.integers(2**31)))
-        order = draw_epoch(self.task.weights, self.steps * self.schedule.batch_size, rng)
+        torch.manual_seed(int(np.random.default_rng([self.schedule.seed, epoch]).integers(2**31)))
         self.model.train()
         total = torch.zeros((), device=self.device)
         title = f"Epoch {epoch + 1}/{self.schedule.epochs}"
-        batches = tqdm(order.reshape(self.steps, -1), title, leave=False, disable=None)
-        for step, indices in enumerate(batches, start=epoch * self.steps):
-            batch = self.task.batch(indices, rng, (epoch + 1) / self.schedule.epochs)
-            total += self._step(step, *(tensor.to(self.device) for tensor in batch))
+        progress = tqdm(batches, title, self.steps, leave=False, disable=None)
+        for step, batch in enumerate(progress, start=epoch * self.steps):
+            total += self._step(step, *self.task.prepared(*batch))
         if not total.isfinite():
             raise TrtSkinError("the loss is no longer finite: lower --learning-rate")
         return total.item() / self.steps

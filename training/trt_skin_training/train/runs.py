@@ -18,7 +18,7 @@ from trt_skin_training.devices import choose_device, keep_freed_memory
 from trt_skin_training.networks.backbone import make_backbone
 from trt_skin_training.networks.pipeline import load_pipeline, make_segmenter
 from trt_skin_training.networks.portable import try_export
-from trt_skin_training.networks.pretrained import lighten_fine_tuning
+from trt_skin_training.networks.pretrained import freeze_start, lighten_fine_tuning
 from trt_skin_training.networks.saliency import SaliencyNet
 from trt_skin_training.train.classifier import ClassifierTask
 from trt_skin_training.train.distillation import DistillationTask
@@ -94,7 +94,9 @@ def train(
             kind = PaperSegmenterTask if paper_recipe else SegmenterTask
             task = kind(network, datasets, outlines)
     if bundle or pretrained:
-        lighten_fine_tuning(task.model, freeze)
+        freeze_start(task.model, freeze)
+        if where.type == "cpu":
+            lighten_fine_tuning(task.model)
     task.recipe["start"] = bundle.metadata.training if bundle else {"pretrained": pretrained}
     given = {"freeze": freeze, "outliner": outlining and outlining.digest}
     task.recipe |= {name: value for name, value in given.items() if value}

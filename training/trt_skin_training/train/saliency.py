@@ -1,8 +1,7 @@
 """Training the saliency CNN, which learns from image labels and sees no mask."""
 
-from collections.abc import Sequence
-
 import numpy as np
+import torch
 from numpy.typing import NDArray
 from torch import Tensor, nn
 
@@ -31,5 +30,5 @@ class SaliencyTask(LabelTask):
         super().__init__(network.config, datasets, flips=False)
         self.model = SaliencyClassifier(network, len(self.classes))
 
-    def inputs(self, frames: Frames, rows: Sequence[int] | NDArray[np.int64]) -> Tensor:
-        return as_batch(frames.images[rows])
+    def inputs(self, frames: Frames, rows: NDArray[np.int64], device: torch.device) -> Tensor:
+        return as_batch(frames.images[rows]).to(device).float()

@@ -13,7 +13,7 @@ from trt_skin_training.data import augment
 from trt_skin_training.data.dataset import Dataset, select
 from trt_skin_training.data.frames import Frames
 from trt_skin_training.data.mixes import balanced
-from trt_skin_training.devices import as_batch
+from trt_skin_training.devices import as_batch, in_parts
 from trt_skin_training.evaluation.overlap import iou
 from trt_skin_training.networks.afcf import AFCFNet
 from trt_skin_training.train.loop import Task, growing_size
@@ -58,7 +58,10 @@ class SegmenterTask(Task):
     def batch(self, indices: NDArray[np.int64], rng: Generator, done: float) -> list[Tensor]:
         size = growing_size(self.size, done, self.step)
         images, masks = zip(*(self._augmented(i, size, rng) for i in indices), strict=True)
-        return [as_batch(list(images)), torch.from_numpy(np.array(masks)) / 255]
+        return [as_batch(list(images)), torch.from_numpy(np.array(masks))]
+
+    def prepared(self, images: Tensor, *targets: Tensor) -> list[Tensor]:
+        return [images.float(), targets[0] / 255]
 
     def _augmented(self, index: int, size: int, rng: Generator) -> tuple[NDArray, NDArray]:
         if rng.random() < 0.01:
@@ -78,10 +81,9 @@ class SegmenterTask(Task):
 
     def validate(self, model: nn.Module, device: torch.device) -> dict[str, float]:
         scores: list[float] = []
-        for start in range(0, len(self.val), 16):
-            part = slice(start, start + 16)
-            logits = model(as_batch(self.val.images[part]).to(device))
-            found = enlarge_logits(logits, self.size).cpu().numpy() > 0
+        for part in in_parts(len(self.val), device):
+            logits = model(as_batch(self.val.images[part]).to(device).float())
+            found = (enlarge_logits(logits, self.size) > 0).cpu().numpy()
             scores += map(iou, found, self.val.masks[part] > 127)
         names = np.array([sample.dataset for sample in self.val.samples])
         means = {f"iou_{n}": float(np.mean(scores, where=names == n)) for n in np.unique(names)}

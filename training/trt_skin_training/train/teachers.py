@@ -13,7 +13,7 @@ from trt_skin.bundle import Bundle
 from trt_skin.errors import TrtSkinError
 from trt_skin_training.checkpoint import Checkpoint, under
 from trt_skin_training.data.frames import Frames
-from trt_skin_training.devices import as_batch, autocast
+from trt_skin_training.devices import as_batch, autocast, in_parts
 from trt_skin_training.networks.backbone import Classifier, make_backbone
 from trt_skin_training.networks.pipeline import load_pipeline
 
@@ -36,11 +36,11 @@ class Outliner:
     @torch.inference_mode()
     def fill(self, frames: Frames) -> None:
         """Draw the mask of each frame that came without one."""
-        missing = [row for row, sample in enumerate(frames.samples) if not sample.mask]
-        for start in tqdm(range(0, len(missing), 16), "Outlining", leave=False, disable=None):
-            rows = missing[start : start + 16]
+        missing = np.flatnonzero([not sample.mask for sample in frames.samples])
+        parts = in_parts(len(missing), self.device)
+        for rows in tqdm([missing[part] for part in parts], "Outlining", leave=False, disable=None):
+            images = resized(as_batch(frames.images[rows]).to(self.device).float(), self.size)
             with autocast(self.device):
-                images = resized(as_batch(frames.images[rows]).to(self.device), self.size)
                 logits = self.network(images).float()
             soft = resized(logits[:, None], frames.masks.shape[1]).sigmoid()[:, 0]
             frames.masks[rows] = np.rint(255 * soft.cpu().numpy())
@@ -66,11 +66,10 @@ class Teachers(nn.Module):
 
     @torch.no_grad()
     def forward(self, crops: Tensor) -> Tensor:
-        crops = crops.to(self.device)
         with autocast(self.device):
             answers = [
                 network(resized(crops, size))
                 for network, size in zip(self.networks, self.crop_sizes, strict=True)
             ]
         logits = torch.stack([answer.logits.float().mean(0) for answer in answers]).mean(0)
-        return torch.cat([logits, *(answer.features.float() for answer in answers)], 1).cpu()
+        return torch.cat([logits, *(answer.features.float() for answer in answers)], 1)
