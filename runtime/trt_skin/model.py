@@ -9,6 +9,7 @@ from itertools import chain
 from numbers import Integral
 from typing import Any, Self
 
+from trt_skin.answers.steady import Steadier
 from trt_skin.backends.base import Backend
 from trt_skin.backends.select import open_backend
 from trt_skin.bundle import Bundle
@@ -17,7 +18,6 @@ from trt_skin.errors import ImageError, TrtSkinError
 from trt_skin.result import Result
 from trt_skin.sources.item import Input, Still, Task, describe
 from trt_skin.sources.listing import Listing
-from trt_skin.steady import Steadier
 from trt_skin.streaming import Pipeline, Stages
 from trt_skin.workers.pool import Pool, shares
 from trt_skin.workers.worker import Job, Work, Worker, warm_up

@@ -14,14 +14,14 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from trt_skin import drawing
+from trt_skin.answers import drawing
+from trt_skin.answers.columns import Columns, Row
+from trt_skin.answers.legend import DISCLAIMER, Legend
 from trt_skin.backends.base import Outputs
 from trt_skin.bundle import Bundle
-from trt_skin.columns import Columns, Row
 from trt_skin.decode import ImageSource, Picture, read_picture
 from trt_skin.decode.picture import Pixels, Spacing, shrink
 from trt_skin.errors import ImageError
-from trt_skin.legend import DISCLAIMER, Legend
 from trt_skin.masks.measures import Measures, measure
 from trt_skin.masks.runs import Runs
 from trt_skin.sources.item import Input
@@ -53,7 +53,7 @@ class Result:
     # The graph's outputs for this image alone, whatever the status made of them.
     raw: Outputs | None = None
     legend: Legend = field(default_factory=Legend)
-    # For a still of a video or a camera: see `trt_skin.steady`.
+    # For a still of a video or a camera: see `trt_skin.answers.steady`.
     scene: str | None = None
     steady_label: str | None = None
     steady_malignant: float | None = None

@@ -12,8 +12,8 @@ from PIL import Image
 from tests.runtime.fake import FakeBackend
 from tests.runtime.pictures import SKIN, dicom, dicom_bytes, encoded, lesion, save, write_video
 from trt_skin import ImageError
-from trt_skin.columns import Columns
-from trt_skin.drawing import caption
+from trt_skin.answers.columns import Columns
+from trt_skin.answers.drawing import caption
 from trt_skin.model import Model
 
 

@@ -9,10 +9,10 @@ import pytest
 from tests.browser import browser  # noqa: F401
 from tests.runtime.fake import FakeBackend
 from tests.runtime.pictures import SKIN, lesion, read_rows, save
-from trt_skin.columns import Columns
+from trt_skin.answers.columns import Columns
+from trt_skin.answers.steady import Steadier, scene_of
 from trt_skin.decode import read_frame
 from trt_skin.model import Model
-from trt_skin.steady import Steadier, scene_of
 
 THRESHOLD = 0.556
 BORDERLINE = 57  # the red at which the fake back end's label turns, and its score meets THRESHOLD

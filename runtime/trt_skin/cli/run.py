@@ -21,9 +21,10 @@ from itertools import islice
 from pathlib import Path
 from typing import Any
 
+from trt_skin.answers.columns import Columns
+from trt_skin.answers.steady import Steadier
 from trt_skin.bundle import Bundle
 from trt_skin.cli.process import announced_model
-from trt_skin.columns import Columns
 from trt_skin.errors import TrtSkinError
 from trt_skin.model import Model
 from trt_skin.outputs.admission import Mode
@@ -36,7 +37,6 @@ from trt_skin.result import Result
 from trt_skin.sources.item import Input, Task
 from trt_skin.sources.listing import Listing, ManifestInput
 from trt_skin.sources.manifests import Glossary
-from trt_skin.steady import Steadier
 from trt_skin.workers.worker import Work
 
 log = logging.getLogger(__name__)

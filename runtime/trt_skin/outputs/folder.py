@@ -11,8 +11,8 @@ from typing import Any
 from filelock import FileLock
 from msgspec.structs import replace as revised
 
+from trt_skin.answers.columns import Columns
 from trt_skin.bundle import Bundle
-from trt_skin.columns import Columns
 from trt_skin.files import TEMPORARY, atomic_path
 from trt_skin.outputs import admission, layout
 from trt_skin.outputs.admission import Header, Mode

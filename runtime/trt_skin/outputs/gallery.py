@@ -14,11 +14,11 @@ from urllib.parse import quote
 
 import cv2
 
+from trt_skin.answers.columns import SOURCE, Columns
+from trt_skin.answers.legend import DISCLAIMER, Legend
 from trt_skin.backends.base import AnyFrame, on_host
 from trt_skin.bundle import Bundle
-from trt_skin.columns import SOURCE, Columns
 from trt_skin.decode.picture import shrink
-from trt_skin.legend import DISCLAIMER, Legend
 from trt_skin.masks.runs import Runs
 from trt_skin.outputs.rows import csv_header, csv_line
 from trt_skin.result import Result

@@ -7,10 +7,10 @@ from typing import Any
 
 import numpy as np
 
+from trt_skin.answers.columns import Columns
+from trt_skin.answers.drawing import LONGEST_JPEG, encode_jpeg
 from trt_skin.bundle import Bundle
-from trt_skin.columns import Columns
 from trt_skin.decode import Picture, budget, read_picture
-from trt_skin.drawing import LONGEST_JPEG, encode_jpeg
 from trt_skin.errors import ImageError
 from trt_skin.masks.png import encode_mask
 from trt_skin.outputs import gallery, isic, layout

@@ -7,9 +7,9 @@ from typing import Any, TextIO
 import numpy as np
 from numpy.typing import NDArray
 
+from trt_skin.answers.columns import DIGITS, SOURCE, STATUS, Columns
+from trt_skin.answers.legend import Legend
 from trt_skin.bundle import Bundle
-from trt_skin.columns import DIGITS, SOURCE, STATUS, Columns
-from trt_skin.legend import Legend
 from trt_skin.outputs.rows import as_text, csv_line
 
 _BEST_FIRST = ("ok", "unfamiliar", "no_lesion", "error")

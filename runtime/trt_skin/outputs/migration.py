@@ -17,8 +17,8 @@ import msgspec
 from msgspec import Meta, Struct
 from msgspec.structs import replace as revised
 
+from trt_skin.answers.columns import FRAME, STATUS, Columns
 from trt_skin.bundle import Bundle
-from trt_skin.columns import FRAME, STATUS, Columns
 from trt_skin.outputs import layout
 from trt_skin.outputs.identity import Places, have_same_bytes, stamp_of
 from trt_skin.outputs.options import OutputOptions

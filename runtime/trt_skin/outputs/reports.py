@@ -8,8 +8,9 @@ from typing import Any, TextIO, get_args
 
 import numpy as np
 
+from trt_skin.answers.columns import Columns
+from trt_skin.answers.steady import Steadier
 from trt_skin.bundle import Bundle
-from trt_skin.columns import Columns
 from trt_skin.errors import TrtSkinError
 from trt_skin.files import atomic_path, atomic_text
 from trt_skin.outputs import isic, layout
@@ -21,7 +22,6 @@ from trt_skin.outputs.video import write_video
 from trt_skin.record.index import Record
 from trt_skin.record.journal import Answer, Listed
 from trt_skin.result import Status
-from trt_skin.steady import Steadier
 
 _LINE_END = "\r\n"
 _PLAIN = re.compile(r'[A-Za-z/._][^",\r\n]*')  # a source that `csv_line` leaves as it is

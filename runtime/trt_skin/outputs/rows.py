@@ -7,9 +7,9 @@ import re
 from collections.abc import Iterable, Sequence
 from typing import Any
 
+from trt_skin.answers.columns import Columns, Row
+from trt_skin.answers.legend import Legend
 from trt_skin.bundle import Bundle
-from trt_skin.columns import Columns, Row
-from trt_skin.legend import Legend
 from trt_skin.result import Result
 
 _FORMULA = tuple("=+-@\t\r\n ＝＋－＠")  # noqa: RUF001

@@ -8,12 +8,12 @@ from typing import Any
 
 import simplejpeg
 
-from trt_skin import drawing
+from trt_skin.answers import drawing
+from trt_skin.answers.columns import Columns, Row
+from trt_skin.answers.legend import Legend
 from trt_skin.bundle import Bundle
-from trt_skin.columns import Columns, Row
 from trt_skin.decode.picture import Pixels
 from trt_skin.errors import TrtSkinError
-from trt_skin.legend import Legend
 
 _USUAL_FPS = 25  # for a camera that states none
 _BT709 = 1  # in H.273's lists of primaries, transfer curves and matrices

@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from pydantic import BaseModel, Field
 
+from trt_skin.answers.drawing import encode_jpeg
 from trt_skin.decode import read_picture
-from trt_skin.drawing import encode_jpeg
 from trt_skin.masks.png import encode_mask
 from trt_skin.result import Result
 

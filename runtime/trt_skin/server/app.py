@@ -14,9 +14,9 @@ from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
+from trt_skin.answers.legend import DISCLAIMER, Legend
 from trt_skin.decode.picture import TOO_LARGE
 from trt_skin.errors import ImageError
-from trt_skin.legend import DISCLAIMER, Legend
 from trt_skin.model import Model
 from trt_skin.result import Result
 from trt_skin.server.answers import Answer, MaskForm, Problem, answer_json, preview_of

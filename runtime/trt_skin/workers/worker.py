@@ -13,15 +13,15 @@ from typing import Any
 import cv2
 import numpy as np
 
+from trt_skin.answers.legend import Legend
+from trt_skin.answers.steady import scene_of
 from trt_skin.backends.base import Backend, Outputs
 from trt_skin.bundle import Bundle
 from trt_skin.decode import Picture, plain_jpeg, read_frame
 from trt_skin.errors import ImageError
-from trt_skin.legend import Legend
 from trt_skin.result import Result
 from trt_skin.sources.item import Input, LazyContent, Still, Task
 from trt_skin.sources.stills import stills_of
-from trt_skin.steady import scene_of
 from trt_skin.streaming import LARGEST_GROUP
 
 _KEPT_BYTES = 32 << 20  # of full-size pictures in one batch; larger ones are decoded again

@@ -5,8 +5,8 @@ from typing import NamedTuple
 import cv2
 import simplejpeg
 
+from trt_skin.answers.legend import Legend
 from trt_skin.decode.picture import Pixels
-from trt_skin.legend import Legend
 from trt_skin.masks.runs import Runs
 
 Colour = tuple[int, int, int]

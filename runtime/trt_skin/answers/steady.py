@@ -7,18 +7,20 @@ as long as the scene lasts, and an answer is kept until the average is clearly a
 import base64
 import math
 from collections.abc import Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import cv2
 import numpy as np
 from numpy.typing import NDArray
 
+from trt_skin.answers.columns import DIGITS, FRAME, SOURCE, STATUS, Columns
+from trt_skin.answers.legend import Legend
 from trt_skin.backends.base import AnyFrame, on_host
 from trt_skin.bundle import Bundle
-from trt_skin.columns import DIGITS, FRAME, SOURCE, STATUS, Columns
 from trt_skin.decode.picture import shrink
-from trt_skin.legend import Legend
-from trt_skin.result import Result
+
+if TYPE_CHECKING:
+    from trt_skin.result import Result
 
 _MEMORY = 30  # stills; older ones fade from the average
 _VIEW_SIZE = 8
@@ -30,7 +32,7 @@ _Steady = tuple[str | None, float | None, bool | None]  # label, malignant, susp
 _NO_ANSWER: _Steady = (None, None, None)
 
 
-def scene_of(frame: AnyFrame, result: Result) -> str | None:
+def scene_of(frame: AnyFrame, result: "Result") -> str | None:
     """Two tiny views, of the whole frame and of its lesion, in base64. None without a lesion."""
     if result.label is None or result.raw is None:
         return None
@@ -114,7 +116,7 @@ class Steadier:
         steady = self._see(scene, values[place["label"]], scores, values[place["suspicious"]])
         return [*values[:first], *steady, *values[first + len(steady) :]]
 
-    def apply(self, result: Result) -> None:
+    def apply(self, result: "Result") -> None:
         """Set the result's steady attributes, to what `fill` would give its row."""
         if result.frame is None:
             return
