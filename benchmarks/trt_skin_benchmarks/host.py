@@ -89,7 +89,8 @@ def output_costs(model: Model, workload: Workload, span: float, rounds: int) -> 
     with Model(model.bundle, FreeDevice(model, workload.files)) as free:
 
         def trial(inputs: Workload, *chosen: str) -> Any:
-            settings = OutputOptions(**{"masks": False} | dict.fromkeys(chosen, True))
+            flags: dict[str, Any] = {"masks": False} | dict.fromkeys(chosen, True)
+            settings = OutputOptions(**flags)
             infer = partial(ours.infer, free, settings=settings, workers=0)
             return inputs.trial(infer, span, time.process_time)
 

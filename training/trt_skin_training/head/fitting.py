@@ -115,7 +115,9 @@ def choose(scores: dict[Setting, NDArray], labels: NDArray, offsets: NDArray) ->
     for setting, terms in scores.items():
         # A correction is assumed to be needless until the images show otherwise.
         expected, firmness = ([5.0], 1.0) if len(terms) == 1 else ([0.0, 1.0], 0.5)
-        choices.append(Choice(setting, *calibrate(terms, labels, offsets, expected, firmness)))
+        choices.append(
+            Choice(setting, *calibrate(list(terms), labels, offsets, expected, firmness))
+        )
     return min(choices, key=lambda c: log_losses(c.logits(scores) + offsets, labels) @ worth)
 
 
@@ -200,7 +202,9 @@ def operating_curve(p: NDArray, held: Features, malignant: Sequence[int]) -> lis
     names, counts = np.unique(sets, return_counts=True)
     groups = [scores[sets == name] for name in names[counts >= LEAST_MALIGNANT]] or [scores]
     wanted = np.arange(50, 100)
-    lowest = np.array([min(1, *(threshold_for(g, percent) for g in groups)) for percent in wanted])
+    lowest = np.array(
+        [min(1, *(threshold_for(g, int(percent)) for g in groups)) for percent in wanted]
+    )
     margin = UNSEEN_MARGIN if len(groups) > 1 else 1
     lowest = lowest * margin / (1 - lowest * (1 - margin))
     return np.column_stack([wanted / 100, lowest]).tolist()

@@ -63,8 +63,9 @@ class ClassifierTask(LabelTask):
         self.growing = all(backbone.takes(growing_size(size, done)) for done in (0, 0.5))
         super().__init__(self.config, datasets, self.config.flips)
         self.recipe["consistency"] = consistency
-        for frames in (self.train, self.val) if outliner else ():
-            outliner.fill(frames)
+        if outliner:
+            outliner.fill(self.train)
+            outliner.fill(self.val)
         self.boxes = {frames: true_boxes(frames) for frames in (self.train, self.val)}
         if self.config.masked:
             black_out_skin(self.train)

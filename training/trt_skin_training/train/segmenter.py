@@ -42,9 +42,10 @@ class SegmenterTask(Task):
     ) -> None:
         self.model, self.size = model, model.config.frame_size
         self.step = model.config.strides[-1] * self.size // model.config.size
+        train = select(datasets, "train", "image" if outliner else "mask")
         self.train, self.val = (
-            Frames(select(datasets, split, needed), self.size, model.config.lcchiv)
-            for split, needed in (("train", "image" if outliner else "mask"), ("val", "mask"))
+            Frames(samples, self.size, model.config.lcchiv)
+            for samples in (train, select(datasets, "val", "mask"))
         )
         if outliner:
             outliner.fill(self.train)
@@ -74,10 +75,11 @@ class SegmenterTask(Task):
             image = augment.vignette(rng, image)
         return augment.degrade(rng, image), augment.warp(self.train.masks[index], view, size)
 
-    def loss(self, outputs: Tensor, targets: Tensor) -> Tensor:
+    def loss(self, outputs: Tensor, *targets: Tensor) -> Tensor:
+        (masks,) = targets
         # Twice the logits' resolution is enough to place an edge between two of them.
-        size = min(2 * outputs.shape[1], targets.shape[1])
-        return bce_dice(enlarge_logits(outputs, size), F.adaptive_avg_pool2d(targets, size))
+        size = min(2 * outputs.shape[1], masks.shape[1])
+        return bce_dice(enlarge_logits(outputs.float(), size), F.adaptive_avg_pool2d(masks, size))
 
     def validate(self, model: nn.Module, device: torch.device) -> dict[str, float]:
         scores: list[float] = []
