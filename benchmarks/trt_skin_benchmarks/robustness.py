@@ -1,11 +1,13 @@
 """How a bundle copes with other clinics' images, with copies, and with what is no lesion at all."""
 
+import io
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any
 
+import av
 import click
 import cv2
 import numpy as np
@@ -85,6 +87,33 @@ def copies(model: Model, samples: list[Sample]) -> dict[str, int]:
     return dict(same)
 
 
+def through_video(image: NDArray, crf: int) -> NDArray:
+    """As a still of an H.264 video. 23 is the encoder's default, and 51 its worst."""
+    height, width = (side // 2 * 2 for side in image.shape[:2])
+    with av.open(file := io.BytesIO(), "w", "mp4") as video:
+        stream = video.add_stream("libx264", 25, {"crf": str(crf)})
+        stream.width, stream.height = width, height
+        still = av.VideoFrame.from_ndarray(np.ascontiguousarray(image[:height, :width]))
+        video.mux([*stream.encode(still), *stream.encode()])
+    with av.open(io.BytesIO(file.getvalue()), "r") as video:
+        return next(video.decode(video=0)).to_ndarray(format="rgb24")
+
+
+def compressed(model: Model, samples: list[Sample]) -> dict[str, dict[str, int]]:
+    """What becomes of the answers for the melanomas, as a video loses more and more of them."""
+    images = [read_picture(sample.image).pixels for sample in samples if sample.label == "MEL"]
+    found = {}
+    for crf in (0, 23, 32, 40):
+        results = list(model.stream(through_video(image, crf) for image in images))
+        passed = [result for result in results if result.status == "ok"]
+        found[f"CRF {crf}"] = {
+            "flagged": len(results) - len(passed),
+            "ok and not suspicious": sum(not result.suspicious for result in passed),
+            **Counter(str(result.label) for result in passed),
+        }
+    return found
+
+
 def blanks_and_noise() -> Iterator[NDArray]:
     rng, shape = np.random.default_rng(0), (450, 600, 3)
     for colour in [(0, 0, 0), (255, 255, 255), (225, 180, 160), *rng.integers(256, size=(17, 3))]:
@@ -112,6 +141,7 @@ def main(data: tuple[Path, ...], bundle: str | None, photos: tuple[str, ...]) ->
             val = [sample for sample in dataset.samples if sample.split == "val"]
             samples = val or dataset.samples
             report[dataset.name] = {"images": len(samples), "same label": copies(model, samples)}
+            report[dataset.name]["melanomas on video"] = compressed(model, samples)
             if masked := [sample for sample in val if sample.mask]:
                 report[dataset.name] |= other_clinic(model, masked)
     click.echo(json.dumps(report, indent=1))
