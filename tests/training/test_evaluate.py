@@ -137,6 +137,23 @@ def test_evaluate_names_an_unknown_column_and_counts_unknown_labels(
     assert "Fleck (6)" not in trt_skin("evaluate", manifest, *model, "--map", "fleck=naevus")
 
 
+def test_true_masks_that_were_copied_from_the_models_results_are_pointed_out(
+    tiny_data, tiny_bundle, tmp_path
+):
+    clinic, model = tmp_path / "clinic", ("--model", tiny_bundle.folder)
+    (clinic / "images").mkdir(parents=True)
+    for name in ("4.png", "9.png"):
+        shutil.copy(tiny_data.parent / "images" / name, clinic / "images")
+    trt_skin("infer", clinic / "images", *model, "-o", tmp_path / "out")
+    shutil.copytree(tmp_path / "out/masks", clinic / "masks")
+    (clinic / "manifest.csv").write_text(
+        "image,mask,split\n"
+        + "".join(f"images/{n}.png,masks/{n}_segmentation.png,val\n" for n in (4, 9))
+    )
+    printed = trt_skin("evaluate", clinic, *model, "--split=val")
+    assert "2 true masks are the model's own" in printed
+
+
 def test_a_figure_from_a_few_lesions_has_no_interval():
     values, few = np.ones(50), np.arange(50) < 2
     found = estimate(

@@ -34,7 +34,7 @@ head_options = together(
         "--malignant",
         multiple=True,
         metavar="CLASS",
-        help="A malignant class, or 'none'; repeatable. Not needed for HAM10000's names.",
+        help="A malignant class, or 'none'; repeatable. Not needed for ordinary diagnoses.",
     ),
     click.option(
         "--name",
@@ -116,7 +116,7 @@ def refit(model: str, **request: Any) -> None:
     _report(bundle)
 
 
-def _compare(images: int, folds: int, figures: dict[str, Any]) -> None:
+def _compare(images: int, learnt_from: int, folds: int, figures: dict[str, Any]) -> None:
     def cell(name: str, sign: str = "") -> str:
         if not (found := figures.get(name)):
             return "-"
@@ -133,6 +133,11 @@ def _compare(images: int, folds: int, figures: dict[str, Any]) -> None:
     ]
     for row in rows:
         click.echo("{:19}{:24}{:24}{}".format(*row))
+    if learnt_from:
+        click.echo(
+            f"The bundle had already learnt from {learnt_from:,} of these images, so the figures "
+            "flatter it, and the new threshold may find fewer malignant lesions than it should."
+        )
 
 
 def _report(bundle: Bundle) -> None:

@@ -1,5 +1,6 @@
 """`refit`: a bundle with a new head for a clinic's images. It needs no PyTorch."""
 
+import logging
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -12,10 +13,13 @@ from trt_skin.backends.base import BackendOptions, output_names
 from trt_skin.backends.onnxruntime import OnnxRuntimeBackend
 from trt_skin.bundle import SEGMENT, Bundle, BundleGraph, Metadata
 from trt_skin.errors import needs_extra
+from trt_skin.outputs.rows import printable
+from trt_skin.sources.tables import some
 from trt_skin_export.graph.assemble import without_head
 from trt_skin_export.graph.observe import FeatureExtractor
 from trt_skin_export.graph.writer import BundleWriter, Networks, Request
 from trt_skin_training.configs import ClassifierConfig
+from trt_skin_training.data import seen
 from trt_skin_training.data.flips import balance_by_flips
 from trt_skin_training.data.splits import folds_of
 from trt_skin_training.evaluation.bootstrap import Estimate, estimate
@@ -24,12 +28,15 @@ from trt_skin_training.head.features import Features
 from trt_skin_training.head.fitting import refit_head
 from trt_skin_training.head.weights import HeadWeights, softmax
 
+log = logging.getLogger("trt_skin.train")
 FOLDS = 5
 
 
 def refit(base: Bundle, request: Request) -> Bundle:
     old = base.metadata
     writer = BundleWriter(request, old)
+    log.info(printable(_intent(writer, old)))
+    learnt = _count_learnt(base, writer)
     networks, head = _taken_apart(base)
     samples = writer.train + writer.val
     samples = balance_by_flips(samples) if networks.classifier.flips else samples
@@ -53,8 +60,29 @@ def refit(base: Bundle, request: Request) -> Bundle:
             )
         return [getattr(found, name) for name in output_names(graph)]
 
-    scores = {"images": len(held), "folds": FOLDS, "figures": figures}
+    scores = {"images": len(held), "learnt_from": learnt, "folds": FOLDS, "figures": figures}
     return writer.write(networks, fit, reference, [old.training], [base], cross_validation=scores)
+
+
+def _intent(writer: BundleWriter, old: Metadata) -> str:
+    """One stray label is enough to cost the bundle its head, so say which."""
+    if writer.continues:
+        return "The bundle's head is corrected, and keeps all its classes."
+    text = f"A new head is made, which knows only {some(writer.classes, 30)}."
+    if unknown := [name for name in writer.classes if name not in old.classes]:
+        text += (
+            f" The bundle has no class {some(unknown)}: to keep its head, give "
+            "--map LABEL=CLASS for each, or --map LABEL= to drop the label."
+        )
+    return text
+
+
+def _count_learnt(base: Bundle, writer: BundleWriter) -> int:
+    """How many of the images that will be scored are not new to the `base`."""
+    return sum(
+        sum(seen.learnt_from([base], d, [s for s in d.samples if s.label and s.split != "test"]))
+        for d in writer.datasets
+    )
 
 
 def _taken_apart(bundle: Bundle) -> tuple[Networks, HeadWeights]:

@@ -75,7 +75,9 @@ def test_a_bundle_names_no_folder_of_the_machine_that_made_it(bundle, tiny_data)
             assert folder.encode() not in file.read_bytes()
 
 
-def test_refit_takes_a_clinics_own_classes_and_keeps_the_masks(tiny_data, tiny_bundle, tmp_path):
+def test_refit_takes_a_clinics_own_classes_and_keeps_the_masks(
+    tiny_data, tiny_bundle, tmp_path, caplog
+):
     manifest = tiny_data.with_name("clinic.csv")
     text = tiny_data.read_text().replace("MEL", "Mélanome").replace("NV", "bénin")
     manifest.write_text(text.replace("VASC", "bénin"), encoding="utf-8")
@@ -83,6 +85,7 @@ def test_refit_takes_a_clinics_own_classes_and_keeps_the_masks(tiny_data, tiny_b
     assert "are malignant?" in trt_skin(*command, status=2)
     assert "no class 'MEL'" in trt_skin(*command, "--malignant=MEL", status=2)
     trt_skin(*command, "--malignant=mélanome")
+    assert "A new head is made" in caplog.text and "has no class Mélanome, bénin" in caplog.text
     images = [tiny_data.parent / f"images/{index}.png" for index in (9, 4, 14)]
     with api.load(tmp_path / "new") as new, api.load(tiny_bundle.folder) as old:
         results = list(new.stream(images))
@@ -110,6 +113,16 @@ def test_refit_needs_no_pytorch_and_keeps_the_classes_that_a_clinic_lacks(
         result = new.predict(image)
         assert twin.predict(image).probabilities == pytest.approx(result.probabilities, abs=0.05)
     assert (result.label, result.status) == ("VASC", "ok")
+
+
+def test_refit_says_when_its_figures_rest_on_images_that_the_bundle_knew(
+    tiny_data, tiny_bundle, tmp_path, caplog
+):
+    printed = trt_skin("refit", tiny_data, "--model", tiny_bundle.folder, "-o", tmp_path / "new")
+    stored = Bundle.open(tmp_path / "new").metadata.training["head"]["cross_validation"]
+    assert stored["learnt_from"] == stored["images"]
+    assert f"already learnt from {stored['images']} of" in printed
+    assert "keeps all its classes" in caplog.text
 
 
 def test_a_transformer_is_exported_beside_a_bundles_segmenter_with_a_gate(

@@ -70,6 +70,11 @@ class Scored:
         counts = self.answers.counts
         return np.where(counts.any(1), overlap(counts)["iou"], np.nan)
 
+    def identical_masks(self) -> int:
+        """How many outlines equal their true mask, as one that was copied from `infer` does."""
+        hits, extra, missed, skin = self.answers.counts.T
+        return int(np.sum((hits > 0) & (skin > 0) & (extra + missed == 0)))
+
 
 @dataclass(frozen=True)
 class Evaluation:
@@ -87,6 +92,7 @@ class Evaluation:
             **_counts(answers),
             "groups": len(set(answers.group)),
             "unknown_labels": self._unknown_labels(),
+            "identical_masks": self.scored.identical_masks(),
             **self.scored.summary(),
             "by": {column: self._breakdown(column) for column in self.by},
         }

@@ -54,6 +54,11 @@ def notes(report: Report) -> Iterator[str]:
         yield f"Left out, as a model learnt from them or from their lesions: {count:,} images."
     if count := report["learnt_from_but_scored"]:
         yield f"The model was trained or tuned on {count:,} of them, so the figures flatter it."
+    if count := report["identical_masks"]:
+        yield (
+            f"{count:,} true masks are the model's own, pixel for pixel. If they were copied from "
+            "its results, the masks' figures flatter it."
+        )
     if not report["own_split"] and report["split"] == "test":
         yield "These are the fifth that refit and train hold out. --split all takes the others too."
     unknown = report["unknown_labels"].items()
