@@ -1,5 +1,6 @@
 """What this machine and this installation offer: cores, memory, the cache's place and plug-ins."""
 
+import json
 import math
 import os
 import sys
@@ -71,6 +72,18 @@ def registered(group: str) -> EntryPoints:
 
 def load_plugin(group: str, name: str) -> Any:
     return registered(group)[name].load()
+
+
+def origin() -> str | None:
+    """The git repository that this trt-skin was installed from, if its installer noted one."""
+    from urllib.request import url2pathname
+
+    noted = json.loads(distribution("trt-skin").read_text("direct_url.json") or "{}")
+    url = noted.get("url", "")
+    is_clone = (
+        "dir_info" in noted and Path(url2pathname(url.removeprefix("file:")), ".git").exists()
+    )
+    return url if is_clone or "vcs_info" in noted else None
 
 
 def cache_folder() -> Path:

@@ -8,6 +8,7 @@ import subprocess
 import sys
 import zipfile
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -24,8 +25,11 @@ from tests.runtime.pictures import (
     tree,
     write_video,
 )
+from trt_skin import system
+from trt_skin.bundle import Bundle
+from trt_skin.outputs import migration
+from trt_skin.outputs.migration import COMMIT
 
-COMMIT = "23f945b"
 EVERYTHING = ["--jsonl", "--features", "--gallery", "--video", "--overlays"]
 SOURCES = ["in", "set.zip", "in/1.png"]
 OLD_RUNS = """
@@ -51,7 +55,7 @@ PROJECTS = {
     "shards": [["in", "-o", "out", "--shard", f"{shard}/2"] for shard in range(2)],
     "resumed": [["in/2.png", "-o", "out"], ["in", "-o", "out", "--resume"]],
     **{name: [["in", "-o", "out"]] for name in ("changed", "moved", "copied", "other", "cut")},
-    "damaged": [["in", "-o", "out"]],
+    **{name: [["in", "-o", "out"]] for name in ("damaged", "shipped")},
     "inside": [["in", "-o", "in", "--overlays"]],
     "absolute": [["{}/in", "-o", "out"]],
     "p": [["in/1.png", "-o", "../shared"]],
@@ -61,7 +65,8 @@ PROJECTS = {
 @pytest.fixture(scope="module")
 def old(tmp_path_factory):
     """A folder of projects, each for one test, and the bundle that they were run with."""
-    base, code = tmp_path_factory.mktemp("projects"), tmp_path_factory.mktemp("0.1.0")
+    base = tmp_path_factory.mktemp("projects")
+    code = base / "0.1.0"
     words = ["git", "archive", "--format=zip", COMMIT, "runtime", "tests/runtime/fake.py"]
     try:
         archive = subprocess.run(words, cwd=REPOSITORY, capture_output=True, check=True).stdout
@@ -167,13 +172,42 @@ def test_a_damaged_row_is_done_again(old, run):
     assert "1 ok, 2 done before" in run("damaged", "in", "-o", "out", "--resume")
 
 
-def test_another_model_is_refused_with_the_way_to_the_old_one(old, run, infer, monkeypatch):
+def test_another_model_or_threshold_is_refused(old, run, infer, monkeypatch):
     monkeypatch.chdir(old / "other")
     journal = Path("out/journal.jsonl").read_bytes()
     message = infer("in", "-o", "out", "--resume", status=2).stderr
-    assert "another model's" in message and f"trt_skin/shipped at commit {COMMIT}" in message
+    assert "another model's" in message and "--overwrite" in message
+    assert COMMIT not in message  # the user's own model is not to be found there
     message = run("other", "in", "-o", "out", "--resume", "--threshold", "0.1", status=2)
     assert "--threshold 0.5" in message
     assert Path("out/journal.jsonl").read_bytes() == journal
     infer("in/2.png", "-o", "out", "--overwrite")
     assert set(tree(Path("out"))) - {".lock"} == {"results.csv", "masks/2_segmentation.png"}
+
+
+def test_a_folder_of_the_model_that_was_shipped_is_refused_with_the_way_to_it(
+    old, run, infer, monkeypatch
+):
+    assert Bundle.open(old / "0.1.0/runtime/trt_skin/shipped").digest == migration.SHIPPED_DIGEST
+    monkeypatch.setattr(migration, "SHIPPED_DIGEST", Bundle.open(old / "bundle").digest)
+    monkeypatch.chdir(old / "shipped")
+    for _ in ("as 0.1.0 wrote it", "once it is converted"):
+        message = infer("in", "-o", "out", "--resume", status=2).stderr
+        assert f"checkout {COMMIT}" in message and "runtime/trt_skin/shipped" in message
+        assert "3 done before" in run("shipped", "in", "-o", "out", "--resume")
+    assert COMMIT not in run("shipped", "in", "-o", "out", "--resume", "--jsonl", status=2)
+
+
+def test_the_way_to_the_old_model_begins_where_trt_skin_was_installed_from(tmp_path, monkeypatch):
+    def advice(**noted):
+        installed = SimpleNamespace(read_text=lambda _: json.dumps(noted) if noted else None)
+        monkeypatch.setattr(system, "distribution", lambda _: installed)
+        return migration.how_to_get_the_bundle()
+
+    remote, clone = "https://example.org/trt-skin.git", tmp_path / "a clone"
+    assert f"git clone {remote} " in advice(url=remote, vcs_info={"vcs": "git"})
+    assert "git clone REPOSITORY " in advice()
+    assert "git clone REPOSITORY " in advice(url=f"{remote}/a.whl", archive_info={})
+    assert "git clone REPOSITORY " in advice(url=clone.as_uri(), dir_info={})
+    (clone / ".git").mkdir(parents=True)
+    assert f"git clone {clone.as_uri()} " in advice(url=clone.as_uri(), dir_info={})

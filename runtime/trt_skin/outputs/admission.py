@@ -86,9 +86,10 @@ def may_stay(
             "--overwrite to replace them, or choose another folder"
         )
     if difference:
-        old_model = isinstance(header, OldHeader) and header.model != run.model
-        advice = f". {migration.HOW_TO_GET_THE_BUNDLE}" if old_model else ""
-        raise TrtSkinError(f"{folder} {difference}, or choose another folder{advice}")
+        refusal = f"{folder} {difference}, start again with --overwrite, or choose another folder"
+        if run.model != header.model == migration.SHIPPED_DIGEST:
+            refusal += f". {migration.how_to_get_the_bundle()}"
+        raise TrtSkinError(refusal)
     return True
 
 

@@ -39,11 +39,11 @@ from trt_skin.record.journal import (
 )
 from trt_skin.sources.camera import is_camera
 from trt_skin.sources.kinds import ARCHIVES, kind_by_name
+from trt_skin.system import origin
 
-HOW_TO_GET_THE_BUNDLE = (
-    "The model that trt-skin 0.1.0 shipped is the folder runtime/trt_skin/shipped at commit "
-    "23f945b: `git worktree add ../trt-skin-0.1.0 23f945b` in a clone of trt-skin gives it"
-)
+COMMIT = "23f945b"  # of 0.1.0
+SHIPPED_DIGEST = "15845fcefc0cb01a2653d55c0317cbe965054752367082658b5ff2874dd92b42"  # of its bundle
+
 _MOST_REPEATS = 1 << 20  # a file that was listed again got the next free key
 _WITH_A_LIST = ("jsonl", "features", "gallery", "isic")
 _NO_INPUT = (1 << KEY_BITS) - 1
@@ -79,6 +79,16 @@ class _OldLine(Struct):
 
 HEADER = msgspec.json.Decoder(OldHeader)
 _LINE = msgspec.json.Decoder(_OldLine)
+
+
+def how_to_get_the_bundle() -> str:
+    """For a user who may have no clone, and no longer has 0.1.0."""
+    address = origin()
+    return (
+        f"To go on with the model that trt-skin 0.1.0 shipped, run `git clone "
+        f"{address or 'REPOSITORY'} trt-skin-0.1.0` and `git -C trt-skin-0.1.0 checkout {COMMIT}`, "
+        "then add --model trt-skin-0.1.0/runtime/trt_skin/shipped"
+    ) + " (REPOSITORY is the address of trt-skin's source)" * (not address)
 
 
 class Migration:
