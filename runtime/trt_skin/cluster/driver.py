@@ -46,7 +46,10 @@ class Cluster:
         if not self._actors.gpus:  # keep off the GPUs that Ray has not given to this run
             options["device"] = "cpu"
         self._spec = ModelSpec(options, bundle.digest, self._actors.cores, budget, needs)
-        self._share = {"num_cpus": self._actors.cores, "num_gpus": self._actors.gpus}
+        self._share: dict[str, Any] = {
+            "num_cpus": self._actors.cores,
+            "num_gpus": self._actors.gpus,
+        }
         self._told: set[tuple[int, str]] = set()
 
     def warm_up(self) -> None:

@@ -32,7 +32,7 @@ def hash_of_file(path: str) -> int | None:
         if not stat.S_ISREG(os.lstat(path).st_mode):
             return None
         with open(path, "rb", buffering=0) as file:
-            digest = hashlib.file_digest(file, xxh3_64).digest()  # type: ignore[arg-type]
+            digest = hashlib.file_digest(file, xxh3_64).digest()
     except (OSError, ValueError):
         return None
     return int.from_bytes(digest) >> _SPARE_BITS

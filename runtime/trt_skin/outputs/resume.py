@@ -150,7 +150,8 @@ class Plan:
             return Step([today], _task(given, today), self._wanted(given, today.name), outdated)
         today.key = before.key
         notes = [] if today == before else [today]
-        done, spared = set(), {}
+        done: set[int | None] = set()
+        spared: Files = {}
         for answer in good:
             if all(map(self._is_there, answer.files)):
                 done.add(answer.frame)
