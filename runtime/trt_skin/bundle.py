@@ -4,11 +4,12 @@ import hashlib
 import json
 import math
 import os
+import re
 from dataclasses import asdict, dataclass, field, replace
 from functools import cached_property
 from itertools import chain
 from pathlib import Path
-from typing import Any
+from typing import Annotated, Any
 
 import msgspec
 
@@ -19,7 +20,7 @@ FORMAT_VERSION = 2
 SHIPPED = Path(__file__).parent / "shipped"
 METADATA, WEIGHTS = "model.json", "model.safetensors"
 PUBLIC_FINGERPRINTS = "public-images.fingerprints"  # optional
-MOST_FRAME_SIZE = 4096
+MOST_FRAME_SIZE, MOST_FEATURES = 4096, 1 << 16
 LCCHIV, CONTOUR = HOST_STEPS = "lcchiv", "saliency_contour"
 WHOLE, SEGMENT, CLASSIFY = GRAPHS = "model", "segment", "classify"  # each is NAME.onnx
 DIAGNOSES = {  # HAM10000's codes, in its challenge's order
@@ -31,6 +32,7 @@ DIAGNOSES = {  # HAM10000's codes, in its challenge's order
     "DF": "Dermatofibroma",
     "VASC": "Vascular lesion",
 }
+_Version = Annotated[int, msgspec.Meta(ge=1, lt=1 << 31)]
 _SINCE_FORMAT_2 = ("class_names", "curve")
 
 
@@ -73,14 +75,24 @@ class Metadata:
         """Raise `ValueError` if the fields contradict each other."""
         if not 0 < len(self.classes) == len(self.label_weights) == len(set(self.classes)):
             raise ValueError("each class needs its own name and label weight")
-        if not set(self.malignant) <= set(self.classes):
-            raise ValueError("a malignant class is not among the classes")
+        if len(set(self.malignant) & set(self.classes)) != len(self.malignant):
+            raise ValueError("a malignant class is not among the classes, or is named twice")
+        names = [*self.classes, *self.class_names.values()]
+        if "" in self.classes or any(re.search("[\0\ud800-\udfff]", name) for name in names):
+            raise ValueError("a class's name is empty, or is not text")
         if self.frame_size != self.network["classifier"]["frame_size"]:
             raise ValueError("the frame size is not the network's")
-        if not (0 < self.mask_size <= self.frame_size <= MOST_FRAME_SIZE and self.feature_size > 0):
+        if not (
+            0 < self.mask_size <= self.frame_size <= MOST_FRAME_SIZE
+            and 0 < self.feature_size <= MOST_FEATURES
+        ):
             raise ValueError("a size is out of range")
         if any(len(pair) != 2 for pair in (*self.curve, *self.int8_ranges.values())):
             raise ValueError("each point of the curve, and each int8 range, needs two numbers")
+        if self.curve != sorted(self.curve):
+            raise ValueError("the curve is not in the order of its sensitivities")
+        if not all(map(math.isfinite, chain(*self.int8_ranges.values()))):
+            raise ValueError("an int8 range is not finite")
         limits = self.thresholds
         shares = [
             limits.lesion_area,
@@ -105,8 +117,10 @@ class Bundle:
         """Read the bundle in `folder`, or the shipped one for None or the text "shipped"."""
         folder = SHIPPED if folder in (None, "shipped") else Path(folder or "")
         try:
+            if (folder / METADATA).exists() and not (folder / METADATA).is_file():
+                raise ValueError("it is not a file")  # a pipe would never end
             fields = json.loads((folder / METADATA).read_bytes())
-            version = fields.pop("format_version")
+            version = msgspec.convert(fields.pop("format_version"), _Version)
             if version > FORMAT_VERSION:
                 raise BundleError(
                     f"{folder} has bundle format {version}, and this trt-skin reads up to "
@@ -120,8 +134,9 @@ class Bundle:
                 "give the folder that `trt-skin export` wrote"
             ) from error
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
+            cause = f"it lacks {error}" if isinstance(error, KeyError) else error
             raise BundleError(
-                f"{folder / METADATA} is damaged ({error}): copy or export the bundle again"
+                f"{folder / METADATA} is damaged ({cause}): copy or export the bundle again"
             ) from error
         if unknown := [name for name in metadata.host_steps if name not in HOST_STEPS]:
             raise BundleError(
