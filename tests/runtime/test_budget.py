@@ -12,6 +12,7 @@ import pytest
 from tests.runtime.pictures import dicom, dicom_bytes, encoded, lesion, photo
 from trt_skin import ImageError
 from trt_skin.decode import budget, photos, read_frame, read_picture
+from trt_skin.decode.read import must_queue
 
 MIB = 1 << 20
 
@@ -69,7 +70,9 @@ def test_a_worker_holds_its_share_until_it_is_killed():
 @pytest.mark.parametrize("kind", ["PNG", "JPEG", "TIFF", "WEBP", "DICOM"])
 def test_a_picture_that_memory_cannot_hold_is_refused(memory, kind):
     data = dicom_bytes(dicom(lesion())) if kind == "DICOM" else encoded(lesion(), kind)
+    assert not must_queue(data, 64) and not must_queue(data[:30], 64)
     memory(50_000)
+    assert must_queue(data, 64)
     with pytest.raises(ImageError, match="not enough memory"):
         read_frame(data, 64)
 

@@ -274,5 +274,5 @@ def test_public_png_files_agree_with_opencv(real_data):
     assert opaque
     for path in opaque:
         expected = cv2.imread(path, cv2.IMREAD_COLOR_RGB)
-        untagged = re.sub(rb"(?s)\0\0\0\4gAMA.{8}", b"", path.read_bytes())  # OpenCV ignores it
+        untagged = re.sub(rb"(?s)\0\0\0\x04gAMA.{8}", b"", path.read_bytes())  # OpenCV ignores it
         assert np.abs(read_picture(untagged).pixels.astype(int) - expected).max() <= 1, path

@@ -102,7 +102,18 @@ def run_length():
     return dataset
 
 
+def retagged(dataset, **tags):
+    dataset.update(tags)
+    return dataset
+
+
+AS_TWELVE = {"BitsAllocated": 16, "BitsStored": 12, "HighBit": 11}
 WAYS = {
+    "twelve high bits": lambda: dicom(TWELVE_BITS << 4, bits=16, BitsStored=12),
+    "jpeg_ls called twelve bits": lambda: retagged(jpeg_ls(), **AS_TWELVE),
+    "jpeg 2000 called twelve bits": lambda: wrapped(
+        encoded(PIXELS, "JPEG2000"), syntax=uid.JPEG2000, colours="RGB", **AS_TWELVE
+    ),
     "rgb": lambda: dicom(PIXELS),
     "ybr": lambda: dicom(convert_color_space(PIXELS, "RGB", "YBR_FULL"), "YBR_FULL"),
     "twelve bits": lambda: dicom(TWELVE_BITS, bits=12),
@@ -140,12 +151,18 @@ REFUSED = {
     "jpeg 2000 of another size": (lambda: wrapped(encoded(PIXELS[:99], "JPEG2000")), "Rows and"),
     "too few columns": (lambda: dicom(PIXELS, Columns=159), "disagree"),
     "colour called grey": (lambda: dicom(PIXELS, SamplesPerPixel=1), "disagree"),
+    "run length of more columns": (lambda: retagged(run_length(), Columns=159), "Rows and Col"),
+    "jpeg_ls called grey": (lambda: retagged(jpeg_ls(), SamplesPerPixel=1), "Samples per"),
+    "sixteen bits called twelve": (
+        lambda: dicom(TWELVE_BITS << 4, bits=16, **AS_TWELVE),
+        "Bits Stored",
+    ),
     "half the scan": (lambda: wrapped(half_lost(jpeg(photo()))), "damaged"),
     "two billion frames": (lambda: wrapped(jpeg(), NumberOfFrames=2 * 10**9), "2,000,000,000"),
     "a frame too few": (lambda: wrapped(jpeg(), NumberOfFrames=2), "number of frames"),
     "a frame too many": (lambda: wrapped(jpeg(), jpeg()), "number of frames"),
     "plain frames too few": (lambda: dicom(PIXELS, NumberOfFrames=9999), "number of frames"),
-    "unstated twelve bits": (lambda: dicom(TWELVE_BITS, bits=16), "8, 10 or 12 bits"),
+    "unstated twelve bits": (lambda: dicom(TWELVE_BITS, bits=16), "10, 12 or 14 bits"),
     "unknown space": (lambda: dicom(PIXELS, ColorSpace="OTHER"), "colour space"),
     "video": (lambda: wrapped(b"\0" * 64, syntax=uid.MPEG4HP41), "video inside DICOM"),
     "twelve-bit jpeg": (
@@ -175,6 +192,11 @@ def test_a_deflated_file_is_not_inflated_past_the_limit(monkeypatch):
     monkeypatch.setattr("trt_skin.decode.dicom._LARGEST_INFLATED", PIXELS.size - 1)
     with pytest.raises(ImageError, match="too large"):
         read_picture(dicom_bytes(deflated()))
+
+
+def test_an_overlay_in_greys_unused_bits_is_left_out():
+    dataset = dicom(TWELVE_BITS[..., 1] | 0x8000, "MONOCHROME2", 16, **AS_TWELVE)
+    assert np.array_equal(read_picture(dicom_bytes(dataset)).pixels[..., 0], PIXELS[..., 1])
 
 
 def test_inverted_grey_is_turned_back():

@@ -3,10 +3,8 @@
 For a longer search, set TRT_SKIN_FUZZ to the number of files to try for each kind.
 """
 
-import io
 import os
 import random
-import tarfile
 import threading
 import time
 import tracemalloc
@@ -20,6 +18,7 @@ from tests.runtime.pictures import dicom_bytes, encoded, photo
 from tests.runtime.test_video import write
 from trt_skin import ImageError
 from trt_skin.decode import plain_jpeg, read_frame
+from trt_skin.decode.read import must_queue
 from trt_skin.sources import Listing
 from trt_skin.sources.stills import stills_of
 
@@ -34,15 +33,6 @@ def same(*words):
     return [make() for way, make in test_misread.SAME.items() if any(w in way for w in words)]
 
 
-def tarred():
-    file, data = io.BytesIO(), encoded(SMALL)
-    with tarfile.open(fileobj=file, mode="w") as archive:
-        info = tarfile.TarInfo("é" * 60)
-        info.size = len(data)
-        archive.addfile(info, io.BytesIO(data))
-    return file.getvalue()
-
-
 SEEDS = {
     "jpg": lambda _: [test_misread.PROGRESSIVE, test_misread.RESTARTING, *same("JPEG's")],
     "png": lambda _: same("PNG", "cHRM", "cICP"),
@@ -50,9 +40,12 @@ SEEDS = {
     "heic": lambda _: [test_misread.HEIC.read_bytes(), *same("nclx")],
     "bmp": lambda _: same("BMP", "2000", "PPM", "WEBP"),
     "dcm": lambda _: [
-        dicom_bytes(make()) for way, make in test_dicom.WAYS.items() if way != "jpeg_ls"
+        dicom_bytes(make()) for way, make in test_dicom.WAYS.items() if "jpeg_ls" not in way
     ],
-    "zip": lambda _: [bytes(test_misread.zipped(encoded(SMALL))), tarred()],
+    "zip": lambda _: [
+        bytes(test_misread.zipped(encoded(SMALL))),
+        test_misread.tarred(encoded(SMALL), "é" * 60),
+    ],
     "mp4": lambda folder: [
         write(folder / f"seed.{ending}", [SMALL] * 4).read_bytes()
         for ending in ("mp4", "mkv", "avi", "ts")
@@ -76,6 +69,7 @@ def read_all(path):
                 read_frame(still.load(), 16)
     with suppress(ImageError):
         plain_jpeg(path)
+    must_queue(path.read_bytes(), 16)
 
 
 @pytest.mark.parametrize("ending", SEEDS)

@@ -1,7 +1,9 @@
 """Files that a plain decoder turns into another picture, or refuses for a false cause."""
 
 import io
+import pickle
 import struct
+import tarfile
 import zipfile
 import zlib
 from pathlib import Path
@@ -25,6 +27,7 @@ from tests.runtime.pictures import (
 )
 from trt_skin import ImageError
 from trt_skin.decode import plain_jpeg, read_frame, read_picture
+from trt_skin.sources import Listing
 
 PIXELS, PHOTO = lesion(), photo()
 ADOBE, P3 = in_space(PIXELS, *ADOBE_RGB), in_space(PIXELS, *DISPLAY_P3)
@@ -44,6 +47,11 @@ def png(pixels, **chunks):
     data = cv2.imencode(".png", pixels[..., ::-1])[1].tobytes()
     added = b"".join(chunk(kind.encode(), body) for kind, body in chunks.items())
     return data[:33] + added + data[33:]
+
+
+def jp2(pixels):
+    lossless = [cv2.IMWRITE_JPEG2000_COMPRESSION_X1000, 1000]
+    return cv2.imencode(".jp2", pixels[..., ::-1], lossless)[1].tobytes()
 
 
 def numbers(*values):
@@ -92,6 +100,20 @@ def eight_bit_colour_map():
     return tiff((np.asarray(image), {"colormap": table}))
 
 
+def tiff_in_adobe_rgb():
+    """Pillow misplaces the directory that says "R03", so both are appended."""
+    data = encoded(ADOBE, "TIFF", exif=exif_space(0xFFFF))
+    at = data.index(struct.pack("<HHI", 0x8769, 4, 1)) + 8
+    details = struct.pack("<HHHIIHHII4x", 2, 0xA001, 3, 1, 0xFFFF, 0xA005, 4, 1, len(data) + 30)
+    index = struct.pack("<HHHI4s4x", 1, 1, 2, 4, b"R03")
+    return data[:at] + struct.pack("<I", len(data)) + data[at + 4 :] + details + index
+
+
+def linear_tiff():
+    primaries = (319, 5, 6, [part for x in (64, 33, 30, 60, 15, 6) for part in (x, 100)])
+    return tiff((LINEAR, {"extratags": [primaries, (301, "H", 768, [*range(0, 65536, 257)] * 3)]}))
+
+
 MAX_4095 = {"extratags": [(281, "H", 3, (4095,) * 3)]}
 PLANES = PIXELS.transpose(2, 0, 1)
 THUMBNAIL = (PIXELS[::4, ::4], {"subfiletype": 1})
@@ -107,6 +129,11 @@ SAME = {
     ),
     "impossible cHRM": lambda: png(PIXELS, cHRM=bytes(32), gAMA=bytes(4)),
     "cICP before gAMA": lambda: png(P3, cICP=bytes([12, 13, 0, 1]), gAMA=numbers(1)),
+    "cICP's narrow range": lambda: png(
+        np.rint(P3 * (219 / 255) + 16).astype(np.uint8), cICP=bytes([12, 13, 0, 0])
+    ),
+    "TIFF's transfer function": linear_tiff,
+    "R03 in TIFF": tiff_in_adobe_rgb,
     "nclx": lambda: avif(P3, 12, 13),
     "linear nclx": lambda: avif(LINEAR, 1, 8),
     **{
@@ -130,6 +157,12 @@ SAME = {
     "12 bits scaled in PNG": lambda: png(TWELVE_BITS << 4, sBIT=bytes([12] * 3)),
     "12 bits in PPM": lambda: b"P6 160 120 4095\n" + TWELVE_BITS.astype(">u2").tobytes(),
     "thumbnail first": lambda: tiff(THUMBNAIL, PIXELS),
+    "unmarked thumbnail first": lambda: tiff(THUMBNAIL[0], PIXELS),
+    "thumbnail with the old mark": lambda: tiff(
+        (PIXELS[:9], {"extratags": [(255, "H", 1, 2)]}), PIXELS
+    ),
+    "TIFF with another picture after it": lambda: tiff(PIXELS, lesion(width=400, height=400)),
+    "16 bits in JPEG 2000": lambda: jp2(PIXELS * np.uint16(257)),
     "BigTIFF": lambda: tiff(PIXELS, bigtiff=True),
     "8-bit colour map": eight_bit_colour_map,
     "JPEG in TIFF": lambda: encoded(PIXELS, "TIFF", compression="jpeg", quality=98),
@@ -228,9 +261,25 @@ REFUSED = {
         "planes",
     ),
     "planes as pages": (lambda: tiff(*PLANES), "planes"),
-    "unstated 12 bits in TIFF": (lambda: tiff(TWELVE_BITS), "8, 10 or 12 bits"),
-    "unstated 12 bits in PNG": (lambda: png(TWELVE_BITS), "8, 10 or 12 bits"),
-    "unstated 12 bits in an array": (lambda: TWELVE_BITS, "8, 10 or 12 bits"),
+    "unstated 12 bits in TIFF": (lambda: tiff(TWELVE_BITS), "10, 12 or 14 bits"),
+    "unstated 12 bits in PNG": (lambda: png(TWELVE_BITS), "10, 12 or 14 bits"),
+    "unstated 12 bits in an array": (lambda: TWELVE_BITS, "10, 12 or 14 bits"),
+    "unstated 12 bits in JPEG 2000": (lambda: jp2(TWELVE_BITS), "10, 12 or 14 bits"),
+    "unstated 14 bits": (lambda: tiff(TWELVE_BITS << 2), "10, 12 or 14 bits"),
+    "12 bits in compressed planes": (
+        lambda: tiff(
+            (
+                TWELVE_BITS.transpose(2, 0, 1),
+                {**MAX_4095, "photometric": "rgb", "compression": "zlib"},
+            )
+        ),
+        "compressed planes",
+    ),
+    "picture below its thumbnail": (
+        lambda: tiff((THUMBNAIL[0], {"subifds": 1}), PIXELS),
+        "previews",
+    ),
+    "7-Zip": (lambda: b"7z\xbc\xaf\x27\x1c" + bytes(99), "an archive"),
     "float RGB TIFF": (
         lambda: tiff((PIXELS / np.float32(255), {"photometric": "rgb"})),
         "floating",
@@ -251,11 +300,14 @@ def test_the_true_cause_is_named(way):
         read_frame(make(), 64)
 
 
-@pytest.mark.parametrize("kind", ["AVIF", "WEBP", "JPEG2000"])
-def test_a_wide_black_border_is_not_taken_for_a_hole(kind):
+@pytest.mark.parametrize(
+    ("kind", "lossless"), [("AVIF", False), ("WEBP", False), ("WEBP", True), ("JPEG2000", True)]
+)
+def test_a_wide_black_border_is_not_taken_for_a_hole(kind, lossless):
     pixels = np.zeros((1200, 1600, 3), np.uint8)
     pixels[-120:, :160] = PHOTO
-    assert read_frame(encoded(pixels, kind, quality=100, speed=10), 64).width == 1600
+    data = encoded(pixels, kind, quality=100, speed=10, lossless=lossless, method=0)
+    assert read_frame(data, 64).width == 1600
 
 
 def test_running_out_of_memory_is_not_called_damage(monkeypatch):
@@ -281,9 +333,29 @@ def test_deflate64_is_named(model, tmp_path):
     assert "Deflate64" in result.error
 
 
-def test_a_large_member_goes_through_a_file_that_is_then_removed(model, tmp_path, monkeypatch):
+def tarred(content, name="a.png"):
+    file, info = io.BytesIO(), tarfile.TarInfo(name)
+    info.size = len(content)
+    with tarfile.open(fileobj=file, mode="w") as archive:
+        archive.addfile(info, io.BytesIO(content))
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(("name", "pack"), [("a.zip", zipped), ("a.tar", tarred)])
+def test_a_large_member_goes_through_a_file_that_is_then_removed(
+    model, tmp_path, monkeypatch, name, pack
+):
+    path = save(tmp_path / name, bytes(pack(encoded(PIXELS))))
+    (small,) = Listing(path).inputs()
     monkeypatch.setattr("trt_skin.sources.archives.READ_AT_ONCE", 100)
     monkeypatch.setattr("tempfile.tempdir", str(tmp_path))
-    (result,) = model.stream(save(tmp_path / "a.zip", bytes(zipped(encoded(PIXELS)))))
+    (large,) = Listing(path).inputs()
+    assert large.version == small.version
+    sent = pickle.dumps(large)  # as to a worker
+    del large
+    file = pickle.loads(sent).load()
+    assert Path(file).read_bytes() == encoded(PIXELS)
+    del file
+    (result,) = model.stream(path)
     assert (result.width, result.error) == (160, None)
     assert [path.name for path in tmp_path.glob("trt-skin-*")] == []

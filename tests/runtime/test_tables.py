@@ -10,6 +10,7 @@ from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
+from tests.runtime.test_fuzz import COUNT
 from trt_skin.cli.options import data_options
 from trt_skin.sources.manifests import Glossary, read_manifest
 from trt_skin.sources.tables import TableError, read_table
@@ -207,7 +208,7 @@ def test_the_options_make_one_glossary(arguments, printed):
 PIECES = [*',;\t|"\r\n \0\ufeff/\\.', "image", "label", "file", "lesion", "a.jpg", "..", "é"]
 
 
-@settings(derandomize=True, database=None, deadline=None, max_examples=150)
+@settings(derandomize=True, database=None, deadline=None, max_examples=5 * COUNT)
 @given(text=st.lists(st.sampled_from(PIECES), max_size=30).map("".join))
 def test_any_text_is_read_or_refused_with_a_cause(tmp_path_factory, text):
     path = tmp_path_factory.getbasetemp() / "any-text/t.csv"

@@ -174,10 +174,17 @@ def test_a_name_and_a_title_need_not_be_utf_8(tmp_path):
     assert_shows(save(tmp_path / os.fsdecode(b"l\xe4sion.mp4"), data))
 
 
-def test_a_transport_stream_is_known_by_its_content(model, tmp_path):
-    for ending in ("ts", "m2ts"):
-        path = write(tmp_path / f"a.{ending}", [photo()] * 3).rename(tmp_path / f"{ending}-clip")
-        assert [result.error for result in model.stream(path)] == [None] * 3
+@pytest.mark.parametrize(
+    ("codec", "ending"),
+    [
+        *[("libx264", ending) for ending in ("ts", "m2ts", "h264")],
+        *[("libx265", "hevc"), ("libvpx", "ogv"), ("libvpx", "ivf")],
+        *[("mpeg2video", "mxf"), ("mpeg2video", "m2v")],
+    ],
+)
+def test_a_video_is_known_by_its_content(model, tmp_path, codec, ending):
+    path = write(tmp_path / f"a.{ending}", [photo()] * 13, codec).rename(tmp_path / "clip")
+    assert [result.error for result in model.stream(path)] == [None] * 13
 
 
 def test_an_image_under_a_videos_name_is_an_image(model, tmp_path):

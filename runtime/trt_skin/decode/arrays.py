@@ -29,10 +29,10 @@ def white_level(brightest: int, declared: int | None = None) -> int:
     """Which 16-bit value is white. Cameras store 10, 12 or 14 bits in 16 without scaling them."""
     if declared and declared & (declared + 1) == 0 and brightest <= declared < 65535:
         return declared
-    if 0 < brightest < 4096:
+    if 0 < brightest < 1 << 14:
         raise ImageError(
             f"the 16-bit pixels reach only {brightest} of 65535, and nothing says whether they "
-            "have 8, 10 or 12 bits: expected the full range, so export the image with 8 bits"
+            "have 10, 12 or 14 bits: expected the full range, so export the image with 8 bits"
         )
     return 65535
 

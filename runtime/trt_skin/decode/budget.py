@@ -41,7 +41,7 @@ def reserve(size: int) -> AbstractContextManager[None]:
     Less than one part costs nothing, and more than the whole budget runs alone. A thread that
     already holds a share is not charged again, since it would wait for itself.
     """
-    if size < _part_size() or getattr(_budget.thread, "holds", False):
+    if not is_charged(size) or getattr(_budget.thread, "holds", False):
         return nullcontext()
     if size > memory_limit():
         raise ImageError(
@@ -49,6 +49,10 @@ def reserve(size: int) -> AbstractContextManager[None]:
             f"{memory_limit() / 2**30:.1f}): shrink it first"
         )
     return _hold(min(_PARTS, -(-size // _part_size())))
+
+
+def is_charged(size: int) -> bool:
+    return size >= _part_size()
 
 
 @contextmanager

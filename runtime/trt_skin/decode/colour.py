@@ -19,7 +19,7 @@ from trt_skin.decode.picture import Conversion, Pixels
 from trt_skin.errors import ImageError
 
 Primaries = tuple[float, ...]  # x and y of white, red, green and blue
-Curve = float | str  # a gamma, or a name that `_linear` knows
+Curve = float | str | tuple[float, ...]  # a gamma, a name that `_linear` knows, or a table of light
 
 _D65, _D50, _C = (0.3127, 0.329), (0.3457, 0.3585), (0.31, 0.316)
 SRGB = (*_D65, 0.64, 0.33, 0.3, 0.6, 0.15, 0.06)
@@ -85,14 +85,20 @@ def from_primaries(primaries: Primaries | None, curve: Curve | None) -> Conversi
     if primaries and len(primaries) == 8 and all(-1 < value < 2 for value in primaries):
         with suppress(np.linalg.LinAlgError), np.errstate(all="ignore"):
             matrix = np.linalg.solve(_to_cones(SRGB), _to_cones(primaries))
-    if not (isinstance(curve, str) or (curve is not None and 0.1 < curve < 10)):
+    if not curve or (isinstance(curve, float) and not 0.1 < curve < 10):
         curve = "sRGB"
     if not np.isfinite(matrix).all() or np.abs(matrix - np.eye(3)).max() < 0.005:
         # With sRGB's primaries, a gamma of 2.2 is how many programs spell sRGB itself.
-        if curve == "sRGB" or (not isinstance(curve, str) and 2.15 < curve < 2.25):
+        if curve == "sRGB" or (isinstance(curve, float) and 2.15 < curve < 2.25):
             return None
         matrix = np.eye(3)
     return _Matrix(matrix.astype(np.float32), curve)
+
+
+def from_narrow_range(then: Conversion | None) -> Conversion:
+    """Television's range has black at 16 and white at 235."""
+    table = np.rint((np.arange(256) - 16) * 255 / 219).clip(0, 255).astype(np.uint8)
+    return lambda pixels: then(table[pixels]) if then else table[pixels]
 
 
 def from_profile(profile: bytes) -> Conversion | None:
@@ -124,7 +130,8 @@ class _Matrix:
         if self.curve in _HDR:  # all three channels alike, which keeps the hue
             peak = np.maximum(np.maximum(light[..., :1], light[..., 1:2]), light[..., 2:])
             over = np.maximum(peak - _KNEE, 0)
-            light *= (_KNEE + (1 - _KNEE) * np.tanh(over / (1 - _KNEE))) / (_KNEE + over)
+            kept = _KNEE + (1 - _KNEE) * np.tanh(over / (1 - _KNEE))
+            light = light * (kept / (_KNEE + over))
         return _encoded().take((light.clip(0, 1) * 65535 + 0.5).astype(np.uint16))
 
 
@@ -143,6 +150,8 @@ def _linear(curve: Curve, white: int) -> NDArray[np.float32]:
         light = np.where(value <= 0.5, value**2 / 3, upper)
         # On a screen of 1,000 cd/m², with the system's gamma for each channel alike.
         light = light**1.2 * 1000 / _PAPER_WHITE
+    elif isinstance(curve, tuple):
+        light = np.interp(value, np.linspace(0, 1, len(curve)), curve)
     else:
         light = value ** float(curve)
     return light.astype(np.float32)

@@ -1,6 +1,7 @@
 """What Pillow passes over in PNG, HEIF, JPEG 2000 and BMP: their colours, and signs of damage."""
 
 import io
+import re
 import struct
 import zlib
 from collections.abc import Iterator
@@ -11,6 +12,7 @@ from trt_skin.decode.metadata import Info
 
 _BLOCK = 1 << 20
 _MOST_BOXES = 4096
+_CODESTREAM = b"\xff\x4f\xff\x51"  # JPEG 2000's start mark, and its segment of sizes
 
 
 def read_png(file: IO[bytes]) -> Info:
@@ -18,7 +20,8 @@ def read_png(file: IO[bytes]) -> Info:
     info: dict[str, Any] = {}
     for kind, length in _png_chunks(file):
         if kind == b"cICP" and length == 4:
-            info["codes"] = tuple(file.read(2))
+            primaries, transfer, _, full_range = file.read(4)
+            info.update(codes=(primaries, transfer), narrow=not full_range)
         elif kind == b"sBIT" and 0 < length <= 4:
             info["white"] = (1 << min(16, *file.read(1))) - 1
         elif kind == b"IDAT":
@@ -92,23 +95,29 @@ def _coded_spans(file: IO[bytes], kind: str) -> Iterator[tuple[int, int, bytes]]
         for item, offset, length in _extents(meta.get(b"iloc", b"")):
             if (codec := codecs.get(item, b"")[:4]) in (b"hvc1", b"av01"):
                 yield offset, length, codec
-    elif kind in ("WEBP", "JPEG2000"):
-        file.seek(0)
-        mark = b"VP8 " if kind == "WEBP" else b"\xff\x90\0\x0a"  # lossy WebP; the first tile
-        head = file.read(_BLOCK)
-        if (at := head.find(mark)) >= 0 and kind == "WEBP":
-            yield at + 8, int.from_bytes(head[at + 4 : at + 8], "little"), mark
-        elif at >= 0:
-            box = head.rfind(b"jp2c", 0, at)
+    elif kind == "WEBP":
+        if chunk := re.search(rb"(VP8 )(.{4})", _head(file), re.DOTALL):  # lossless has any run
+            yield chunk.end(), int.from_bytes(chunk[2], "little"), chunk[1]
+    elif kind == "JPEG2000":
+        head = _head(file)
+        if (tile := head.find(b"\xff\x90\0\x0a")) >= 0:
+            box = head.rfind(b"jp2c", 0, tile)
             length = int.from_bytes(head[box - 4 : box]) if box >= 4 else 0
-            yield at, length - (at - box + 4) if length > 1 else 1 << 62, mark
+            yield tile, length - (tile - box + 4) if length > 1 else 1 << 62, b"jp2c"
+
+
+def _head(file: IO[bytes]) -> bytes:
+    file.seek(0)
+    return file.read(_BLOCK)
 
 
 def check_holes(file: IO[bytes], kind: str, pixels: int) -> None:
     """A failed copy leaves zeros. HEVC forbids a run of them, and elsewhere a run is short."""
     unread = file.seek(0, io.SEEK_END)
     for offset, length, codec in list(islice(_coded_spans(file, kind), _MOST_BOXES)):
-        hole = bytes(64 if codec == b"hvc1" else max(1024, pixels // 2000))
+        # WebP's quick encoders spend up to five zero bits on each plain block of 256 pixels.
+        longest = max(1024, pixels // (256 if kind == "WEBP" else 2000))
+        hole = bytes(64 if codec == b"hvc1" else longest)
         file.seek(min(offset, 1 << 48))
         for block in _blocks(file, max(0, min(length, unread))):
             unread -= len(block)
@@ -166,10 +175,22 @@ def _properties_of(item: int, associations: bytes) -> list[int]:
 
 
 def read_jp2(file: IO[bytes]) -> Info:
+    info: dict[str, Any] = {"bits": jpeg2000_samples(_head(file))[1]}
     data = dict(_boxes(_top_box(file, b"jp2h"))).get(b"colr", b"")
     if data[:1] in (b"\2", b"\3"):
-        return {"icc_profile": data[3:]}
-    return {"colour_space": "ROMMRGB"} if data == b"\1\0\0\0\0\0\x15" else {}
+        info["icc_profile"] = data[3:]
+    elif data == b"\1\0\0\0\0\0\x15":
+        info["colour_space"] = "ROMMRGB"
+    return info
+
+
+def jpeg2000_samples(data: bytes) -> tuple[int, int, bool]:
+    """How many a pixel has, their bits, and whether they are signed. Zeros if it does not say."""
+    start = data.find(_CODESTREAM)
+    if start < 0:
+        return 0, 0, False
+    count, depth = struct.unpack_from(">HB", data, start + 40)
+    return count, (depth & 127) + 1, depth > 127
 
 
 def _top_box(file: IO[bytes], wanted: bytes) -> bytes:

@@ -13,7 +13,7 @@ from typing import IO, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from trt_skin.decode import budget, jpeg, metadata, photos
+from trt_skin.decode import budget, containers, jpeg, metadata, photos
 from trt_skin.decode.arrays import eight_bits, white_level
 from trt_skin.decode.formats import format_of
 from trt_skin.decode.picture import FULL_SIZE, Fit, Raster, Spacing, check_size
@@ -76,21 +76,27 @@ class DicomImage:
         return self.raster(0, fit)
 
     def raster(self, frame: int, fit: Fit) -> Raster:
-        spans = self._spans[frame]
         with self.lock:
             declared, spacing = self._declared_colours(), self._spacing(frame)
-        with self._open() as file:
-            head = _read(file, [(spans[0][0], min(spans[0][1], 1 << 17))])
-            kind = self._kind(head)
-            memory = math.prod(self._size) * (32 if kind == "JPEG2000" else 12)
-            if kind == "JPEG" and self._samples == 3 and self._bits == 8:
-                with suppress(ValueError, struct.error):  # the header may be longer than that
-                    memory = jpeg.memory_for(jpeg.read_header(head), fit)
-            with budget.reserve(memory + 3 * sum(length for _, length in spans)):
-                raster = self._decode(_read(file, spans), kind, fit).lightened(fit)
+        with self._open() as file, budget.reserve(self._memory_for(file, frame, fit)):
+            raster = self._decode(_read(file, self._spans[frame]), fit).lightened(fit)
         # Converters put sRGB in the tags by default, so what the frame itself says comes first.
         to_srgb = raster.to_srgb or metadata.conversion_of(declared, None)
         return Raster(raster.pixels, *self._size, to_srgb, spacing=spacing)
+
+    def memory_for(self, frame: int, fit: Fit) -> int:
+        with self._open() as file:
+            return self._memory_for(file, frame, fit)
+
+    def _memory_for(self, file: IO[bytes], frame: int, fit: Fit) -> int:
+        spans = self._spans[frame]
+        head = _read(file, [(spans[0][0], min(spans[0][1], 1 << 17))])
+        kind = self._kind(head)
+        memory = math.prod(self._size) * (32 if kind == "JPEG2000" else 12)
+        if kind == "JPEG" and self._samples == 3 and self._bits == 8:
+            with suppress(ValueError, struct.error):  # the header may be longer than that
+                memory = jpeg.memory_for(jpeg.read_header(head), fit)
+        return memory + 3 * sum(length for _, length in spans)
 
     def _read_tags(self, file: IO[bytes]) -> IO[bytes]:
         """Returns the file that holds the pixels, placed at them."""
@@ -173,20 +179,31 @@ class DicomImage:
         kind = format_of(head) if self._encapsulated else None
         return kind if kind in ("JPEG", "JPEG2000", "PNG") else None
 
-    def _decode(self, data: bytes, kind: str | None, fit: Fit) -> Raster:
+    def _decode(self, data: bytes, fit: Fit) -> Raster:
+        """Where a compressed frame has fewer bits than the tags say, its own count holds."""
+        kind, samples, bits = self._kind(data[:16]), self._samples, self._bits
         photograph = self._colours in ("RGB", "MONOCHROME2") or self._colours.startswith("YBR")
         if kind == "JPEG":
             header = jpeg.read_header(data)
             self._check_size(header.width, header.height)
-            if header.readable and (len(header.components) > 3 or self._bits == 8):
+            if header.readable and (len(header.components) > 3 or bits == 8 or photograph):
                 return self._from_jpeg(data, header, fit if photograph else FULL_SIZE)
             if not data.rstrip(b"\0\xff").endswith(b"\xd9"):
                 raise EOFError
+            samples, bits = len(header.components) // 3, min(bits, header.bits)
         elif kind:
             self._check_size(*photos.size_of(io.BytesIO(data), kind))
             if kind == "PNG" or (photograph and self._is_usual_jpeg2000(data)):
                 return photos.from_file(io.BytesIO(data), kind, fit)
-        return self._from_values(self._by_pydicom(data), fit)
+            samples, stated, _ = containers.jpeg2000_samples(data)
+            bits = min(bits, stated)
+        elif self._encapsulated and self._syntax == uid.RLELossless:
+            spare = _run_length_size(data) - math.prod(self._size)
+            if spare >= min(self._size):  # less is padding
+                raise _disagreement("Rows and Columns")
+        if samples != self._samples:
+            raise _disagreement("Samples per Pixel")
+        return self._from_values(self._by_pydicom(data), bits, fit)
 
     def _check_size(self, width: int, height: int) -> None:
         if (width, height) != self._size:
@@ -204,16 +221,16 @@ class DicomImage:
         if header.kind == jpeg.LOSSLESS and coloured and self._colours.startswith("YBR"):
             values = pixels.convert_color_space(values, "YBR_FULL", "RGB")
         if not coloured and self._colours in ("MONOCHROME1", "PALETTE COLOR"):
-            return self._from_values(values[..., 0], fit)
+            return self._from_values(values[..., 0], 8, fit)
         exif = metadata.parse_exif(header.info.get("exif"))
         return Raster(values, *self._size, metadata.conversion_of(header.info, exif))
 
     def _is_usual_jpeg2000(self, data: bytes) -> bool:
         """Whether it means inside DICOM what it would mean as a file."""
-        size, style = data.find(b"\xff\x4f\xff\x51"), data.find(b"\xff\x52\x00")
-        transformed = data[style + 8] == 1  # and so comes out as RGB
-        unsigned_bits = data[size + 42] + 1
-        return unsigned_bits == self._bits and (transformed or "YBR_FULL" not in self._colours)
+        _, bits, signed = containers.jpeg2000_samples(data)
+        transformed = data[data.find(b"\xff\x52\x00") + 8] == 1  # and so comes out as RGB
+        is_rgb = transformed or "YBR_FULL" not in self._colours
+        return is_rgb and not signed and bits <= self._bits
 
     def _by_pydicom(self, data: bytes) -> NDArray[Any]:
         syntax = self._syntax
@@ -229,11 +246,22 @@ class DicomImage:
         options.pop("extended_offsets", None)
         options.setdefault("planar_configuration", 0)
         options.update(pixel_keyword="PixelData", pixel_vr="OW" if self._words else "OB")
+        options["correct_unused_bits"] = bool(options.get("pixel_representation"))  # the sign
         data += bytes(len(data) % 2)
         return pixels.get_decoder(syntax).as_array(data, index=0, **options)[0]
 
-    def _from_values(self, values: NDArray[Any], fit: Fit) -> Raster:
-        values, bits = np.atleast_3d(values), self._bits
+    def _stored_bits(self, values: NDArray[Any]) -> NDArray[Any]:
+        """Without the unused bits: those below the high ones, or above, where grey has overlays."""
+        if values.dtype.kind != "u" or not int(values.max()) >> self._bits:
+            return values
+        with self.lock:
+            below = int(self.dataset.get("HighBit") or 0) + 1 - self._bits
+        if below <= 0 and self._samples > 1:
+            raise _disagreement("Bits Stored")
+        return (values >> max(below, 0)) & (2**self._bits - 1)
+
+    def _from_values(self, values: NDArray[Any], bits: int, fit: Fit) -> Raster:
+        values = np.atleast_3d(self._stored_bits(values))
         with self.lock:
             table = self._palette() if self._colours == "PALETTE COLOR" else None
             largest = self.dataset.get("LargestImagePixelValue")
@@ -294,6 +322,20 @@ def _read(file: IO[bytes], spans: list[_Span]) -> bytes:
         file.seek(offset)
         parts.append(file.read(length))
     return b"".join(parts)
+
+
+def _run_length_size(data: bytes) -> int:
+    """The bytes that an RLE frame's first segment unpacks to. pydicom drops those too many."""
+    at, end = struct.unpack_from("<4xII", data)
+    size, end = 0, min(end or len(data), len(data))
+    while at + 1 < end:
+        if (code := data[at]) < 128:  # bytes to copy
+            size, at = size + code + 1, at + code + 2
+        elif code > 128:  # a byte to repeat
+            size, at = size + 257 - code, at + 2
+        else:
+            at += 1
+    return size
 
 
 def _disagreement(tags: str) -> ImageError:

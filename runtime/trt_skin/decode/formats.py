@@ -39,10 +39,16 @@ _OTHERS = {
 _VIDEO = re.compile(
     rb"\x00.{3}(?:ftyp(?:iso|mp4|avc|qt|M4V|3g|XAVC|MSNV)|moov|mdat|wide)"  # MP4 and QuickTime
     rb"|RIFF.{4}AVI|\x1a\x45\xdf\xa3|\x30\x26\xb2\x75|FLV\x01"  # AVI, Matroska, WMV and Flash
-    rb"|\x00\x00\x01\xba"  # MPEG's program stream
+    rb"|\x06\x0e\x2b\x34|DKIF|\x1f\x07\x00[\x3f\xbf]"  # MXF, IVF and DV
+    rb"|OggS.{24}(?:\x80theora|OVP8|fishead)"
+    rb"|\x00\x00\x01[\xb0\xb3\xba]"  # MPEG's bare streams, and its program stream
+    rb"|\x00\x00\x00\x01(?:[\x09\x27\x67]|[\x40\x46]\x01)"  # bare H.264 and HEVC
     # Its transport stream, alone or with a camcorder's time before each packet. Text has no NUL.
     rb"|(?=.*\x00)(?:(?:G.{187}){4}|(?:.{4}G.{187}){4})",
     re.DOTALL,
+)
+_ARCHIVE = re.compile(  # zip, gzip, bzip2, xz, Zstandard, 7-Zip, RAR and tar
+    rb"PK\x03\x04|\x1f\x8b|BZh\d|\xfd7zXZ|\x28\xb5\x2f\xfd|7z\xbc\xaf|Rar!|.{257}ustar", re.DOTALL
 )
 
 
@@ -64,6 +70,11 @@ def why_unknown(head: bytes) -> str:
         return (
             "the file is a video, not an image: name it as one (*.mp4), "
             "and give its path to stream() or `trt-skin infer`"
+        )
+    if _ARCHIVE.match(head):
+        return (
+            "the file is compressed or an archive, not an image: unpack it, "
+            "or give `trt-skin infer` a *.zip, *.tar or *.tar.gz file"
         )
     if name := next((name for name, mark in _OTHERS.items() if re.match(mark, head)), None):
         return _NOT_SUPPORTED.format(name)

@@ -86,7 +86,7 @@ def read_header(data: bytes) -> Header:
 def from_file(file: IO[bytes], fit: Fit) -> Raster:
     data = file.read(_LARGEST_HEADER)
     header = read_header(data)
-    with budget.reserve(memory_for(header, fit) + 3 * file.seek(0, io.SEEK_END)):
+    with budget.reserve(memory_for(header, fit, file.seek(0, io.SEEK_END))):
         if len(data) == _LARGEST_HEADER:
             file.seek(0)
             data = file.read()
@@ -131,11 +131,12 @@ def as_rgb_inside(data: bytes) -> bytes:
     return data[:2] + b"\xff\xee\0\x0eAdobe\0\x64\0\0\0\0\0" + data[2:]
 
 
-def memory_for(header: Header, fit: Fit) -> int:
+def memory_for(header: Header, fit: Fit, file_size: int = 0) -> int:
     """With several scans, libjpeg holds every coefficient, whatever the size it decodes to."""
     pixels, count = header.width * header.height, len(header.components) // 3
     coefficients = 0 if header.one_scan else pixels * (3 if header.subsampled else 2 * count)
-    return coefficients + pixels // _scale(header, fit) ** 2 * (16 if count == 4 else 6)
+    decoded = pixels // _scale(header, fit) ** 2 * (16 if count == 4 else 6)
+    return coefficients + decoded + 3 * file_size
 
 
 def decode(data: bytes, header: Header, fit: Fit = FULL_SIZE) -> Pixels:

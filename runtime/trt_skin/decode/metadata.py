@@ -11,7 +11,8 @@ from trt_skin.decode import colour
 from trt_skin.decode.picture import Conversion
 
 # Pillow's `info`, to which our own readers add what it passes over: "codes", for the primaries and
-# the transfer of ITU-T H.273, and "white", for the largest value that a sample can have.
+# the transfer of ITU-T H.273; "narrow", for television's range; "colour_space", for DICOM's name of
+# one; "bits", for a sample's size; and "white", for the largest value that a sample can have.
 Info = Mapping[Any, Any]
 
 _Tag = ExifTags.Base
@@ -25,7 +26,8 @@ def conversion_of(info: Info, exif: Image.Exif | None) -> Conversion | None:
     if nclx := info.get("nclx_profile"):
         codes = codes or (nclx["color_primaries"], nclx["transfer_characteristics"])
     if codes and codes != (2, 2):  # which means "unspecified"
-        return colour.from_codes(*codes)
+        to_srgb = colour.from_codes(*codes)
+        return colour.from_narrow_range(to_srgb) if info.get("narrow") else to_srgb
     if profile := info.get("icc_profile"):
         return colour.from_profile(profile) if isinstance(profile, bytes) else None
     if "srgb" in info:
@@ -53,8 +55,10 @@ def _from_exif(exif: Image.Exif) -> Conversion | None:
     if _Tag.PrimaryChromaticities not in exif:
         return None
     primaries = (*exif.get(_Tag.WhitePoint, colour.SRGB[:2]), *exif[_Tag.PrimaryChromaticities])
-    gamma = float(details.get(_Tag.Gamma, 0)) or None
-    return colour.from_primaries(tuple(map(float, primaries)), gamma)
+    table = exif.get(_Tag.TransferFunction, ())
+    table = table if len(table) % 3 else table[: len(table) // 3]  # red's stands for all three
+    curve = float(details.get(_Tag.Gamma, 0)) or tuple(light / 65535 for light in table)
+    return colour.from_primaries(tuple(map(float, primaries)), curve)
 
 
 def parse_exif(data: bytes | None) -> Image.Exif | None:

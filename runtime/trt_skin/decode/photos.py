@@ -1,5 +1,6 @@
 """PNG, TIFF and the other formats that Pillow decodes."""
 
+import math
 import sys
 from collections.abc import Callable
 from contextlib import closing
@@ -10,13 +11,13 @@ from typing import IO, Any
 import cv2
 import numpy as np
 from numpy.typing import NDArray
-from PIL import Image, ImageFile
+from PIL import ExifTags, Image, ImageFile
 
 from trt_skin.decode import budget, colour, containers, metadata
 from trt_skin.decode.arrays import as_rgb, eight_bits, white_level
 from trt_skin.decode.metadata import Info
 from trt_skin.decode.picture import FEW_PIXELS, MAX_PIXELS, Fit, Pixels, Raster, check_size
-from trt_skin.errors import needs_extra
+from trt_skin.errors import ImageError, needs_extra
 
 # For each format: Pillow's plug-in, and the most bytes that it takes for a pixel while it decodes.
 _FORMATS = {
@@ -54,9 +55,7 @@ def from_file(file: IO[bytes], kind: str, fit: Fit) -> Raster:
     image, info = _open(file, kind)
     width, height = image.size
     deep = _has_deep_colour(image)
-    memory = width * height * _FORMATS[kind][1] * (2 if deep else 1) + height * _ROW_BYTES
-    memory += 6 * int(np.prod(fit.size(width, height)))
-    with budget.reserve(memory), closing(image):
+    with budget.reserve(_memory_for(image, kind, fit)), closing(image):
         if kind == "PPM" and image.tile[0].codec_name == "ppm":
             return _from_deep_ppm(file, image, fit)
         if kind == "TIFF":
@@ -71,9 +70,25 @@ def from_file(file: IO[bytes], kind: str, fit: Fit) -> Raster:
             containers.check_png_rows(file)
         rows = partial(_rows, image)
         # Pillow keeps the upper 8 of 16 bits, which is too few if the picture does not fill them.
-        if deep and max(high for _, high in image.getextrema()[:3]) < 64:
+        if deep and _brightest(image) < 64:
             rows = partial(_deep_rows, image, _lower_bytes(file, kind))
+        elif info.get("bits") == 16 and image.mode in ("RGB", "RGBA"):
+            white_level(_brightest(image) << 8)  # which refuses such a picture
         return _raster(image, rows, info, fit, to_srgb)
+
+
+def memory_for(file: IO[bytes], kind: str, fit: Fit) -> int:
+    return _memory_for(_open(file, kind)[0], kind, fit)
+
+
+def _memory_for(image: ImageFile.ImageFile, kind: str, fit: Fit) -> int:
+    width, height = image.size
+    decoded = width * height * _FORMATS[kind][1] * (2 if _has_deep_colour(image) else 1)
+    return decoded + height * _ROW_BYTES + 6 * math.prod(fit.size(width, height))
+
+
+def _brightest(image: Any) -> int:
+    return int(max(high for _, high in image.getextrema()[:3]))
 
 
 def size_of(file: IO[bytes], kind: str) -> tuple[int, int]:
@@ -184,6 +199,13 @@ def _has_deep_colour(image: ImageFile.ImageFile) -> bool:
 def _lower_bytes(file: IO[bytes], kind: str) -> Image.Image:
     """Decode again with the byte order reversed, which gives the half that Pillow drops."""
     image, _ = _open(file, kind)
+    if (
+        image.tile[0].codec_name == "libtiff"
+        and image.tag_v2.get(ExifTags.Base.PlanarConfiguration) == 2
+    ):
+        raise ImageError(  # libtiff's planes are unpacked in one byte order, whatever is asked
+            "TIFF with compressed planes of 10 to 14 bits is not supported: export it as 8-bit RGB"
+        )
     opposite = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
     for at, tile in enumerate(image.tile):
         mode = _raw_mode(tile)[:-1] + opposite[_raw_mode(tile)[-1]]
@@ -210,4 +232,5 @@ def _from_deep_ppm(file: IO[bytes], image: Any, fit: Fit) -> Raster:
         values = values.reshape(end - top, image.width, channels)
         return values if white == 65535 else eight_bits(values, int(white))
 
-    return Raster(in_bands(rows, *image.size, fit), *image.size)
+    width, height = image.size
+    return Raster(in_bands(rows, width, height, fit), width, height)

@@ -14,7 +14,7 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
-from trt_skin.decode import jpeg, photos
+from trt_skin.decode import budget, jpeg, photos
 from trt_skin.decode.arrays import from_array
 from trt_skin.decode.formats import HEAD_SIZE, RAW_FILE, format_of, why_unknown
 from trt_skin.decode.picture import FEW_PIXELS, TOO_LARGE, Fit, Picture, Raster, Spacing, Undecoded
@@ -102,6 +102,24 @@ def plain_jpeg(source: ImageSource) -> bytes | None:
         return None
     with decoding("JPEG"):
         return source if jpeg.is_plain(source) else None
+
+
+def must_queue(data: bytes, size: int) -> bool:
+    """Whether `read_frame` needs a share of the memory budget for it. Only the header is read."""
+    kind, file, fit = format_of(data), io.BytesIO(data), Fit(size, square=True)
+    if kind is None or kind == "RAW":
+        return False
+    try:
+        with decoding(kind):
+            if kind == "JPEG":
+                memory = jpeg.memory_for(jpeg.read_header(data), fit, len(data))
+            elif kind == "DICOM":
+                memory = _dicom(lambda: nullcontext(file)).memory_for(0, fit)
+            else:
+                memory = photos.memory_for(file, kind, fit)
+    except ImageError:
+        return False
+    return budget.is_charged(memory)
 
 
 def dicom_frames_in(source: str | os.PathLike[str] | bytes) -> list[DicomFrame] | None:

@@ -13,13 +13,15 @@ from trt_skin.decode.formats import RAW_FILE
 from trt_skin.decode.metadata import Info
 from trt_skin.errors import ImageError
 
-_SUBFILE_TYPE, _MAX_SAMPLE, _S_MAX_SAMPLE, _DNG_VERSION = 254, 281, 341, 50706
+_SUBFILE_TYPE, _OLD_SUBFILE_TYPE = 254, 255
+_MAX_SAMPLE, _S_MAX_SAMPLE, _DNG_VERSION = 281, 341, 50706
 _GREY, _SENSOR = (0, 1), (32803, 34892)  # photometric interpretations
 _JPEG, _DEFLATE = 7, (8, 32946)
 _BLOCK = 1 << 14  # inflates to 16 MB at most
 # None, fax, LZW, JPEG, Deflate, PackBits, LZMA and Zstandard: what Pillow's wheels decode.
 _COMPRESSIONS = (1, 2, 3, 4, 5, 6, _JPEG, 8, 32771, 32773, 32946, 34925, 50000)
 _MOST_PAGES = 8  # that are looked at
+_LARGEST_THUMBNAIL = 320  # pixels on a side, of one that is not marked
 _CHANNELS = re.compile(r'^channels=(\d+)|SizeC="(\d+)"', re.MULTILINE)  # ImageJ's, and OME's
 _ADVICE = "export it as an 8-bit RGB TIFF or PNG"
 
@@ -28,11 +30,13 @@ Page = tiff.ImageFileDirectory_v2
 
 def open_tiff(file: IO[bytes]) -> tuple[tiff.TiffImageFile, Info]:
     pages = _pages(file)
-    number = next((at for at, page in enumerate(pages) if not _is_preview(page)), None)
-    page = pages[number or 0]
-    children = [_page(file, at) for at in islice(_values(page, tiff.SUBIFD), _MOST_PAGES)]
-    if _DNG_VERSION in pages[0] or any(_colours(one) in _SENSOR for one in pages + children):
+    places = (at for page in pages for at in _values(page, tiff.SUBIFD))
+    children = [_page(file, at) for at in islice(places, _MOST_PAGES)]
+    pictures = pages + children
+    if _DNG_VERSION in pages[0] or any(_colours(one) in _SENSOR for one in pictures):
         raise ImageError(RAW_FILE)
+    number = next((at for at, page in enumerate(pages) if not _is_preview(page, pictures)), None)
+    page = pages[number or 0]
     if number is None and children:
         raise ImageError(f"the TIFF's pages are only previews of a picture inside it: {_ADVICE}")
     if _colours(page) in _GREY and _has_planes(page, pages):
@@ -113,16 +117,31 @@ def _colours(page: Page) -> Any:
     return page.get(tiff.PHOTOMETRIC_INTERPRETATION)
 
 
-def _is_preview(page: Page) -> bool:
-    return bool(page.get(_SUBFILE_TYPE, 0) & 1)
+def _is_preview(page: Page, pictures: list[Page]) -> bool:
+    """It says so, or it is small and another has its proportions at twice the size or more."""
+    if page.get(_SUBFILE_TYPE, 0) & 1 or page.get(_OLD_SUBFILE_TYPE) == 2:
+        return True
+    width, height = _size(page)
+    return (
+        width > 0
+        and max(width, height) <= _LARGEST_THUMBNAIL
+        and any(
+            across >= 2 * width and abs(down * width / across - height) <= 1
+            for across, down in map(_size, pictures)
+        )
+    )
+
+
+def _size(page: Page) -> tuple[int, int]:
+    return page.get(tiff.IMAGEWIDTH, 0), page.get(tiff.IMAGELENGTH, 0)
 
 
 def _has_planes(page: Page, pages: list[Page]) -> bool:
     stated = _CHANNELS.search(str(page.get(tiff.IMAGEDESCRIPTION, "")))
     if page.get(tiff.SAMPLESPERPIXEL, 1) > 2 or (stated and (stated[1] or stated[2]) != "1"):
         return True
-    tags = (tiff.IMAGEWIDTH, tiff.IMAGELENGTH, tiff.PHOTOMETRIC_INTERPRETATION)
-    return sum(all(other.get(tag) == page.get(tag) for tag in tags) for other in pages) in (3, 4)
+    alike = [one for one in pages if (_size(one), _colours(one)) == (_size(page), _colours(page))]
+    return len(alike) in (3, 4)
 
 
 def _white(page: Page) -> int | None:

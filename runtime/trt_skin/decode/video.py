@@ -200,7 +200,7 @@ class Video:
                     leap = time - latest > 1.5 * self._step and skips
                     lost = leap and _passed_over(previous, packet.pos, carried)
                     if lost and transport:  # whose sound may be handed over long after it was read
-                        lost = not _is_in_step(self._path, previous, packet.pos)
+                        lost = not _is_in_step(self._path, previous, packet)
                     # A transport stream's parser may put the flag on the still before the hole.
                     suspect, flagged = flagged, transport and packet.is_corrupt
                     packet.is_corrupt = packet.is_corrupt or suspect
@@ -244,11 +244,11 @@ def _passed_over(previous: Any, position: int | None, carried: int) -> bool:
     return bool(position - previous.pos - carried > 1024 + carried // 8)
 
 
-def _is_in_step(path: str, previous: Any, position: int) -> bool:
-    """Whether each of a transport stream's units since a packet begins with the mark."""
+def _is_in_step(path: str, previous: Any, packet: Any) -> bool:
+    """Whether each of a transport stream's units between two packets begins with the mark."""
     with open(path, "rb") as file:
         file.seek(previous.pos)
-        data = file.read(min(position - previous.pos, 1 << 26))
+        data = file.read(min(packet.pos - previous.pos, 1 << 26))
     return any(not data[at::size].strip(b"G") for at in (0, 4) for size in (188, 192, 204))
 
 

@@ -1,7 +1,7 @@
 """The images in zip and tar archives, read in place."""
 
+import io
 import os
-import shutil
 import tarfile
 import tempfile
 import weakref
@@ -9,6 +9,7 @@ import zipfile
 import zlib
 from collections.abc import Iterator
 from functools import lru_cache, partial
+from pathlib import Path
 from typing import IO, Any
 
 from trt_skin.decode.formats import HEAD_SIZE
@@ -19,7 +20,7 @@ from trt_skin.sources.item import Input, LazyContent
 from trt_skin.sources.kinds import is_passed_over, kind_of
 
 _LARGEST_MEMBER = 1 << 30
-_TOO_LARGE = "the archive's member is too large (over 1 GB): unpack it first"
+_TOO_LARGE = "the archive's member is too large (over 1 GiB): unpack it first"
 _LINK = "the archive's member is a link: pack the file itself (tar --dereference)"
 _ZIP_METHODS = {1: "Shrink", 6: "Implode", 9: "Deflate64", 95: "XZ", 98: "PPMd"}
 
@@ -74,11 +75,25 @@ class _Unpacked(os.PathLike[str]):
     def __init__(self, member: IO[bytes]) -> None:
         handle, self._path = tempfile.mkstemp(prefix="trt-skin-")
         weakref.finalize(self, os.remove, self._path)
+        self.checksum = 0
         with open(handle, "wb") as file:
-            shutil.copyfileobj(member, file)
+            while block := member.read(1 << 20):
+                file.write(block)
+                self.checksum = zlib.crc32(block, self.checksum)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """Another process may be on another machine, so it gets the bytes."""
+        return _unpacked_again, (Path(self._path).read_bytes(),)
+
+    def itself(self) -> "_Unpacked":
+        return self
 
     def __fspath__(self) -> str:
         return self._path
+
+
+def _unpacked_again(data: bytes) -> _Unpacked:
+    return _Unpacked(io.BytesIO(data))
 
 
 def _zip(path: str) -> Iterator[_Member]:
@@ -125,18 +140,22 @@ def _tar(path: str) -> Iterator[_Member]:
             if info.islnk() or info.issym():
                 yield info.name, "", partial(_refuse_link), ImageError(_LINK)
             elif info.isfile() and (member := archive.extractfile(info)):
-                fits = info.size <= _LARGEST_MEMBER
-                data = member.read(-1 if fits else HEAD_SIZE)
-                version, head = f"{info.size} {zlib.crc32(data):08x}", data[:HEAD_SIZE]
-                yield (
-                    info.name,
-                    version,
-                    partial(bytes, head),
-                    data if fits else ImageError(_TOO_LARGE),
-                )
+                head, checksum, content = _read_tarred(member, info.size)
+                yield info.name, f"{info.size} {checksum:08x}", partial(bytes, head), content
         # tarfile takes a file that stops at or inside a header for one that is complete.
         if archive.fileobj.tell() < archive.offset + tarfile.BLOCKSIZE:
             raise EOFError("no end-of-archive mark")
+
+
+def _read_tarred(member: IO[bytes], size: int) -> tuple[bytes, int, Any]:
+    """Its first bytes, its checksum and its content."""
+    if READ_AT_ONCE < size <= _LARGEST_MEMBER:
+        unpacked = _Unpacked(member)
+        with open(unpacked, "rb") as file:
+            return file.read(HEAD_SIZE), unpacked.checksum, LazyContent(unpacked.itself)
+    fits = size <= _LARGEST_MEMBER
+    data = member.read(-1 if fits else HEAD_SIZE)
+    return data[:HEAD_SIZE], zlib.crc32(data), data if fits else ImageError(_TOO_LARGE)
 
 
 def _refuse_link() -> bytes:
