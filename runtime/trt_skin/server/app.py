@@ -2,7 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncIterator
-from contextlib import asynccontextmanager, closing
+from contextlib import asynccontextmanager, closing, nullcontext
 from functools import partial
 from importlib.metadata import version
 from importlib.resources import files
@@ -16,6 +16,7 @@ from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
 
 from trt_skin.answers.legend import DISCLAIMER, Legend
 from trt_skin.decode.picture import TOO_LARGE
+from trt_skin.decode.read import must_queue
 from trt_skin.errors import ImageError
 from trt_skin.model import Model
 from trt_skin.result import Result
@@ -23,6 +24,7 @@ from trt_skin.server.answers import Answer, MaskForm, Problem, answer_json, prev
 from trt_skin.server.batcher import RequestBatcher
 from trt_skin.server.metrics import Metrics
 from trt_skin.server.uploads import read_image, refuse
+from trt_skin.system import core_count
 
 _FILE = {"type": "string", "format": "binary"}
 _BODY = {
@@ -52,6 +54,9 @@ class _Routes:
     def __init__(self, model: Model, queue: int, most_bytes: int) -> None:
         self._model, self._queue, self._most_bytes = model, queue, most_bytes
         self._held = 0
+        # Large images wait for memory on the stream's threads, of which there are a few more than
+        # this. The rest wait here, so that small images always find a thread.
+        self._large_turns = asyncio.Semaphore(core_count())
         self._metrics = Metrics()
         self._metrics.held.set_function(lambda: self._held)
 
@@ -108,9 +113,11 @@ class _Routes:
         try:
             image = await read_image(request, self._most_bytes)
             render = partial(_response, form=form, shown=image if preview else None)
-            answer = self._batcher.submit(image, render)
+            size = self._model.bundle.metadata.frame_size
+            large = await asyncio.to_thread(must_queue, image, size)
             try:
-                return await asyncio.wrap_future(answer)
+                async with self._large_turns if large else nullcontext():
+                    return await asyncio.wrap_future(self._batcher.submit(image, render))
             except Exception:
                 return _problem(500, "the model failed: see the server's log, and try again")
         finally:

@@ -62,8 +62,9 @@ class RequestBatcher:
 
     def _answer(self, work: Work) -> None:
         future, render = self._waiting[work.task.tag]
-        future.set_result(render(work.result))
+        answer = render(work.result)  # if this raises, the future is still there to be failed
         del self._waiting[work.task.tag]
+        future.set_result(answer)
 
     def _fail(self, error: Exception) -> None:
         with self._changing:
