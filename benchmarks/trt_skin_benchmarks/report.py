@@ -120,7 +120,7 @@ def read_report(path: Path) -> Report:
         if report["format_version"] > FORMAT_VERSION:
             raise TrtSkinError(f"{path} is from a later trt-skin: upgrade trt-skin")
         _figures(report)
-    except (ValueError, KeyError, TypeError) as error:
+    except (ValueError, KeyError, TypeError, AttributeError) as error:
         raise TrtSkinError(f"{path} is not a report: give a report.json from `bench`") from error
     return report
 

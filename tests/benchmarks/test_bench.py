@@ -27,6 +27,11 @@ def test_contenders_take_turns_and_a_slow_round_does_not_move_the_ratio():
     assert trials.ratio(figures["a"], figures["b"]) == 2
 
 
+def test_a_report_with_a_part_of_the_wrong_kind_is_refused(tmp_path):
+    (tmp_path / "report.json").write_text('{"format_version": 1, "start_up_seconds": []}')
+    assert "not a report" in trt_skin("bench", "--compare", tmp_path, status=2)
+
+
 def test_targets_are_judged_in_their_own_direction():
     report = {
         "workloads": {"small": {"speed_up": {SAME: 1, YOLO: 1.9, USUAL: 9}}},

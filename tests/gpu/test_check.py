@@ -129,6 +129,19 @@ def test_what_needs_pytest_or_torch_is_skipped_without_them(driven):
     assert all(found[name] > 0 for name in ("engine", "files", "agreement", "model", "doctor"))
 
 
+def test_the_shipped_model_can_be_named(driven):
+    assert driven("--model", "shipped")["engine"] > 0
+
+
+@pytest.mark.parametrize("command", [agreement.main, layers.main])
+def test_a_rehearsal_skips_what_needs_timm(command, tmp_path, monkeypatch):
+    installed, out = presence.installed, tmp_path / "result.json"
+    monkeypatch.setattr(presence, "installed", lambda name: name != "timm" and installed(name))
+    assert CliRunner().invoke(command, [str(out), "--rehearse"]).exit_code == 0
+    found = json.loads(out.read_text())
+    assert not found["rows"] and found["skipped"][-1].endswith("it needs timm")
+
+
 def test_a_package_that_every_part_needs_is_named(driven, capsys):
     with pytest.raises(SystemExit):
         driven(missing=["cv2"])

@@ -1,7 +1,9 @@
 """Which back end opens, and what `doctor` says of it."""
 
+import re
 import subprocess
 import sys
+from unittest.mock import Mock
 
 import pytest
 
@@ -9,6 +11,7 @@ from tests.tiny import trt_skin
 from trt_skin.backends import onnxruntime, select
 from trt_skin.backends.cuda import library
 from trt_skin.backends.select import auto_choices, open_backend
+from trt_skin.bundle import Bundle
 from trt_skin.cli import doctor
 from trt_skin.errors import BackendError
 
@@ -44,6 +47,25 @@ def test_auto_says_what_it_passes_over_and_a_name_never_falls_back(tiny_bundle, 
     assert "passing over tensorrt" in caplog.text
     with pytest.raises(BackendError, match="not sm90"):
         open_backend(tiny_bundle, "tensorrt")
+
+
+@pytest.mark.parametrize(
+    ("error", "message"),
+    [
+        (ModuleNotFoundError(name="safetensors"), "add the 'train' extra"),
+        (ImportError("libcudnn.so.9"), "torch does not import (libcudnn.so.9)"),
+        (OSError("[WinError 126]"), "torch does not import ([WinError 126])"),
+    ],
+)
+def test_auto_passes_over_a_back_end_that_does_not_import(
+    fake, keep, monkeypatch, caplog, error, message
+):
+    monkeypatch.setattr(select, "load_plugin", Mock(side_effect=error))
+    monkeypatch.setattr(select, "auto_choices", lambda *_: [select.CHOICES[1], select.CHOICES[-1]])
+    assert keep(open_backend(Bundle.open())).name == "onnxruntime"
+    assert message in caplog.text
+    with pytest.raises(BackendError, match=re.escape(message)):
+        open_backend(Bundle.open(), "torch")
 
 
 @pytest.mark.parametrize(

@@ -1,4 +1,5 @@
 from dataclasses import replace
+from unittest.mock import Mock
 
 import pytest
 import torch
@@ -161,3 +162,9 @@ def test_rounded_weights_give_the_same_answers_and_can_still_be_trained():
         )
         assert (network(x) - before).abs().mean() < 0.1 * before.std()
         assert (network.train()(x) - training).abs().mean() < 0.1 * training.std()
+
+
+def test_a_bare_assertion_in_timm_becomes_a_message(monkeypatch):
+    monkeypatch.setattr("timm.create_model", Mock(side_effect=AssertionError))
+    with pytest.raises(TrtSkinError, match=r"cannot load resnet50 \(AssertionError\)"):
+        make_backbone(ClassifierConfig("resnet50"))

@@ -42,6 +42,8 @@ def _iou(ours: Result, theirs: Result) -> float:
 @part
 def main(job: Job) -> None:
     """Write each back end's agreement with the fp32 model on the CPU to OUT."""
+    if job.rehearse and not job.has_torch("torch, which stands in for a GPU"):
+        return
     with trt_skin.load(job.bundle.folder, backend="onnxruntime", device="cpu") as model:
         expected = list(model.stream(job.images))
     names = ["torch"] if job.rehearse else [choice.name for choice in job.choices]

@@ -41,6 +41,7 @@ _NEEDED = {
         "onnxruntime",
         "platformdirs",
         "psutil",
+        "tqdm",
         "xxhash",
     )
 }
@@ -155,7 +156,11 @@ def main(arguments: list[str] | None = None) -> int:
         "out", type=Path, nargs="?", default="out/gpu-check", help="the folder for report.md"
     )
     parser.add_argument("--images", type=Path, help="a folder of JPEG files; default: generated")
-    parser.add_argument("--model", type=Path, help="a bundle's folder; default: the shipped one")
+    parser.add_argument(
+        "--model",
+        type=lambda name: None if name == "shipped" else Path(name),
+        help="a bundle's folder; default: shipped",
+    )
     parser.add_argument("--only", nargs="+", choices=list(SECONDS), help="the parts to run")
     parser.add_argument(
         "--seconds",

@@ -7,7 +7,6 @@ from typing import Any
 
 import numpy as np
 
-from trt_skin.backends.cuda import presence
 from trt_skin.errors import BackendError
 from trt_skin_benchmarks.gpu.job import Job, part
 from trt_skin_benchmarks.gpu.rivals import torch_model
@@ -65,10 +64,8 @@ def engine_layers(job: Job, batch: int) -> dict[str, float]:
     (graph,) = job.bundle.graphs()
     layout, profiler = SlotLayout.of_graph(graph, batch), Profiler()
     with closing(Device(0)) as device, device.current():
-        engine, stream = (
-            Engine(cached_engine(graph, "fp16", device.gpu), graph, device),
-            Stream(device),
-        )
+        engine = Engine(cached_engine(graph, "fp16", device.gpu), graph, device)
+        stream = Stream(device)
         arrays = {
             name: device.allocate(shape, kind) for name, (_, shape, kind) in layout.arrays.items()
         }
@@ -94,8 +91,7 @@ def main(job: Job) -> None:
     if job.choices[0].name != "tensorrt":
         job.skip("the engine's layers: TensorRT does not run here")
         del profilers["tensorrt"]
-    if not presence.installed("torch"):
-        job.skip("the time of each block: PyTorch is not installed")
+    if not job.has_torch("the time of each block"):
         del profilers["torch"]
     for what, profile in profilers.items():
         for batch in job.amount((1, 32), (1,)):

@@ -190,7 +190,7 @@ def _fused_elsewhere(graph: BundleGraph, precision: str, gpu: Gpu, limit: float)
     environment = os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))}
     with tempfile.TemporaryDirectory() as folder:
         path = Path(folder, "fused.engine")
-        arguments = [graph.bundle.folder, graph.name, precision, gpu.ordinal, path]
+        arguments = [graph.bundle.folder.absolute(), graph.name, precision, gpu.ordinal, path]
         try:
             command = [*TRIAL_COMMAND, *map(str, arguments)]
             status = subprocess.call(

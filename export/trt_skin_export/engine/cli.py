@@ -16,11 +16,7 @@ if TYPE_CHECKING:
 
 
 @click.command(epilog="Example: trt-skin build --arch sm86 --arch sm89 -o engines")
-@click.option(
-    "--model",
-    type=click.Path(path_type=Path),
-    help="A bundle's folder.  [default: the shipped one]",
-)
+@click.option("--model", metavar="BUNDLE", help="A bundle's folder.  [default: shipped]")
 @click.option(
     "-o",
     "--output",
@@ -49,7 +45,7 @@ if TYPE_CHECKING:
 )
 @click.option("--overwrite", is_flag=True, help="Replace another model's engine in the folder.")
 def build(
-    model: Path | None,
+    model: str | None,
     output: Path | None,
     architectures: tuple[str, ...],
     device: str | None,

@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 from importlib.metadata import PackageNotFoundError, version
@@ -11,11 +11,11 @@ from pathlib import Path
 from pkgutil import resolve_name
 from typing import NamedTuple
 
-from trt_skin.backends.base import Backend, BackendOptions
+from trt_skin.backends.base import Backend, BackendOptions, brief
 from trt_skin.backends.cuda import presence
 from trt_skin.backends.host_steps import HostSteps, HostStepsBackend
 from trt_skin.backends.multi_gpu import MultiGpuBackend
-from trt_skin.bundle import Bundle
+from trt_skin.bundle import Bundle, BundleGraph
 from trt_skin.errors import BackendError, needs_extra
 from trt_skin.system import load_plugin
 
@@ -147,9 +147,20 @@ def checked_devices(devices: Sequence[str]) -> list[str]:
     return checked
 
 
+def _imported(name: str) -> Callable[[BundleGraph, BackendOptions], Backend]:
+    try:
+        if name in _BUILT_IN:
+            return resolve_name(_BUILT_IN[name])
+        return load_plugin("backends", name)
+    except ModuleNotFoundError:  # the caller names the extra
+        raise
+    except (ImportError, OSError) as error:  # one of its shared libraries does not load
+        raise BackendError(f"{name} does not import ({brief(error)}): install it again") from error
+
+
 def _open(bundle: Bundle, name: str, devices: Sequence[str], options: BackendOptions) -> Backend:
-    with needs_extra(_EXTRAS.get(name, name)), ExitStack() as opened:
-        make = resolve_name(_BUILT_IN[name]) if name in _BUILT_IN else load_plugin("backends", name)
+    with needs_extra(_EXTRAS.get(name, name), BackendError), ExitStack() as opened:
+        make = _imported(name)
         steps, graphs = HostSteps(bundle.metadata.host_steps), []
         for graph in bundle.graphs():
             backends = []

@@ -40,6 +40,12 @@ def test_the_shipped_model_builds_for_three_generations_with_no_torch(tmp_path):
     assert len(list(tmp_path.iterdir())) == 2
 
 
+def test_the_shipped_model_can_be_named(tmp_path):
+    (tmp_path / "model-fp16-sm86.engine").touch()  # refused once the bundle is open: no build
+    output = trt_skin("build", "--model", "shipped", "--arch=sm86", "-o", tmp_path, status=2)
+    assert "--overwrite" in output
+
+
 def test_a_bundle_of_two_graphs_builds_two_engines(khan_bundle, tmp_path):
     trt_skin("build", "--model", khan_bundle.folder, "--arch=sm86", "-o", tmp_path)
     for graph in khan_bundle.graphs():

@@ -76,10 +76,8 @@ class Network:
         queue = torch.cuda.ExternalStream(stream.handle, self._device)
         graph, index = torch.cuda.CUDAGraph(), len(self._graphs)
         capturing = torch.cuda.graph(graph, self._pools[stream.handle], queue, "thread_local")
-        with (
-            torch.cuda.stream(queue),
-            capturing,
-        ):  # alone, a failed capture keeps its stream current
+        # Alone, a failed capture would keep its stream current.
+        with torch.cuda.stream(queue), capturing:
             enqueue(stream)
         self._graphs.append(graph)
 

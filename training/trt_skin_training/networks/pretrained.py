@@ -35,7 +35,7 @@ def create(name: str, pretrained: bool, size: int, **options: Any) -> tuple[Norm
     if not timm.is_model(name):
         raise TrtSkinError(f"timm has no network '{name}': see timm.list_models(pretrained=True)")
     # timm warns of the classifier's weights, which are left out on purpose.
-    logging.getLogger("timm.models._builder").setLevel(logging.ERROR)
+    logging.getLogger("timm.models").setLevel(logging.ERROR)
     try:
         if getattr(timm.get_pretrained_cfg(name), "fixed_input_size", False):
             options["img_size"] = size
@@ -43,8 +43,9 @@ def create(name: str, pretrained: bool, size: int, **options: Any) -> tuple[Norm
                 options["dynamic_img_size"] = True
         network: Any = timm.create_model(name, pretrained=pretrained, **options)
     except (OSError, RuntimeError, AssertionError) as error:
+        cause = str(error).partition("\n")[0] or type(error).__name__
         raise TrtSkinError(
-            f"cannot load {name} ({str(error).splitlines()[0]}): check the name and the "
+            f"cannot load {name} ({cause}): check the name and the "
             "connection to huggingface.co, or pass --no-pretrained"
         ) from error
     return Normalize(network.pretrained_cfg["mean"], network.pretrained_cfg["std"]), network

@@ -16,9 +16,8 @@ from trt_skin.errors import BackendError
 from trt_skin.files import write_atomically
 
 _LARGEST_DESCRIPTION = 65_536  # bytes, where a real one has under a thousand
-_Name = Annotated[
-    str, msgspec.Meta(pattern=r"\A[^\x00-\x1f\ud800-\udfff]{0,256}\Z")
-]  # fit for a one-line message
+# Fit for a one-line message.
+_Name = Annotated[str, msgspec.Meta(pattern=r"\A[^\x00-\x1f\ud800-\udfff]{0,256}\Z")]
 _BatchSize = Annotated[int, msgspec.Meta(ge=1, le=256)]  # it sizes buffers
 
 
