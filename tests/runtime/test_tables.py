@@ -55,6 +55,12 @@ def test_a_manifest_reads_as_the_clean_one(written, way):
     assert [name for _, name in read_paths(path)] == ["a.jpg", "b, é.jpg"]
 
 
+@pytest.mark.parametrize("encoding", ["utf-16-le", "utf-16-be"])
+def test_excels_unicode_text_is_read(written, encoding):
+    path = written("\ufeff" + SAVED["tabs"].replace("\n", "\r\n"), "list.txt", encoding)
+    assert [row.cells for row in read_table(path, ["image"]).rows] == CELLS
+
+
 def test_rows_know_their_lines_and_columns_their_titles(written):
     table = read_table(written('Title\n\nImage,MEL\n"a\nb",1\n\nc,0\n'), ["image"])
     assert [row.line for row in table.rows] == [4, 7]
@@ -64,7 +70,6 @@ def test_rows_know_their_lines_and_columns_their_titles(written):
 @pytest.mark.parametrize(
     ("text", "encoding", "cause"),
     [
-        (CLEAN, "utf-16", "CSV UTF-8"),
         (CLEAN, "cp1252", "CSV UTF-8"),
         ("", "utf-8", "no header row"),
         ("photo,diagnosis\na,b\n", "utf-8", "column named image"),
@@ -125,6 +130,12 @@ def test_a_workbook_reads_as_it_shows(tmp_path):
     assert [(e.line, e.written, e.lesion) for e in entries] == [(4, "17", "2.5"), (5, "b", "2.5")]
 
 
+def test_the_sheet_with_the_images_is_read_though_another_names_more_roles(tmp_path):
+    patients = [["patient_id", "diagnosis", "group"], [1, "x", "y"]]
+    workbook(path := tmp_path / "a.xlsx", patients=patients, images=[["image", "dx"], ["a", "nv"]])
+    assert read_paths(path) == [(2, "a")]
+
+
 def test_a_workbook_that_is_ambiguous_vast_or_damaged_names_the_cause(tmp_path):
     path, rows = tmp_path / "a.xlsx", [["image"], ["a"]]
     book = workbook(path, train=rows, test=rows)
@@ -161,6 +172,29 @@ def test_a_name_that_could_be_another_picture_is_not_guessed(tmp_path):
     found = files_for(tmp_path, ["a.jpg", "b.jpg"], ["a.jpg", "old/b.jpg"])
     assert found[0] == 0 and "names no file" in found[1]
     assert "could be" in files_for(tmp_path, ["c"], ["x/c.jpg", "y/c.jpg"])[0]
+
+
+def test_a_number_finds_its_file_whatever_excel_or_pandas_made_of_its_zeros(tmp_path):
+    files = ["x/0017.jpg", "x/8.jpg", "x/08.jpg", "x/9.jpg", "x/170.jpg"]
+    assert files_for(tmp_path, ["17", "8", "08", "9.0", "170.0"], files) == [0, 1, 2, 3, 4]
+    assert "could be" in files_for(tmp_path, ["008"], files)[0]
+
+
+@pytest.mark.parametrize("start", ["C:\\Users\\ann\\", "\\\\nas\\derm\\", "/Volumes/gone/", "D:/"])
+def test_full_paths_from_another_computer_are_found_from_their_shared_folder(tmp_path, start):
+    cells = [start + path for path in ("Fotos\\a\\1.jpg", "Fotos\\b\\1.JPG", "Fotos\\c\\1.jpg")]
+    found = files_for(tmp_path, cells, ["Fotos/a/1.jpg", "Fotos/b/1.jpg", "old/c/1.jpg"])
+    assert found[:2] == [0, 1] and "names no file" in found[2]
+
+
+def test_a_lesion_is_one_however_its_name_is_typed_and_a_placeholder_is_none(written):
+    rows = ["a,L-1,7,NV", "a,l-1,007,NV", "a,L-1,7.0,MEL", "a,L-1,8,", "a,NA,8,NV", "a,-,8,NV"]
+    written("", "a")
+    manifest = read_manifest(written("\n".join(["image,lesion,patient,label", *rows])))
+    keys = [entry.lesion_key for entry in manifest.entries]
+    assert keys == [("007", "L-1")] * 3 + [("8", "L-1"), ("8", ""), ("8", "")]
+    first, *_, last = manifest.describe()
+    assert first.endswith("6 images of 2 lesions") and last.endswith("NV 4, MEL 1, (none) 1")
 
 
 def test_the_image_column_is_the_one_that_names_files(tmp_path):

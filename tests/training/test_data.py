@@ -94,12 +94,47 @@ def test_a_manifest_from_excel_reads_as_the_clean_one(tmp_path):
         ("image,MEL,NV\na.png,10,0", "line 2: the class columns must hold one 1"),
         ("label\nMEL", "none is named image: give --column image=NAME with one of label"),
         ("image,label", "lists no images"),
+        ("image\na.png\nc.png\nd.png", r"line 3 .*'c.png'\). So it is with 2 of its 3 rows$"),
+        ("image,label\na.png,MEL\n./a.png,NV", "gives a.png the labels MEL and NV"),
+        ("image,mask\na.png,a", "line 2: the mask 'a' is not a file"),
     ],
 )
 def test_a_wrong_manifest_is_refused_with_its_cause(manifest, cause, tmp_path):
     lay_out(tmp_path, {**pictures("a.png", "b.png"), "manifest.csv": manifest})
     with pytest.raises(TrtSkinError, match=cause):
         load_dataset(tmp_path)
+
+
+def test_a_repeated_row_counts_once_unless_it_brings_another_mask(tmp_path):
+    rows = "image,mask,label\na.png,,\na.png,NA,NV\na.png,,nevus\nb.png,m.png,NV\nb.png,n.png,NV"
+    lay_out(tmp_path, pictures("a.png", "b.png", "m.png", "n.png") | {"manifest.csv": rows})
+    dataset = load_dataset(tmp_path)
+    kept = [(s.image.stem, s.mask and s.mask.stem, s.label) for s in dataset.samples]
+    assert kept == [("a", None, "NV"), ("b", "m", "NV"), ("b", "n", "NV")]
+    assert dataset.ignored["rows that repeat an image"] == 2
+
+
+def test_a_table_from_another_computer_finds_its_images_and_masks(tmp_path):
+    table = "image;mask;label;split\r\nC:\\Derm\\Fotos\\1.png;C:\\Derm\\Masks\\1.png;1.0;Lernen\r\n"
+    lay_out(tmp_path, pictures("Fotos/1.png", "masks/1.png") | {"t.csv": table})
+    for data in (tmp_path, tmp_path / "t.csv"):
+        (s,) = load_dataset(data, Glossary(labels={"1": "MEL", "lernen": "Train"})).samples
+        assert (s.image.parent.name, s.mask.parent.name) == ("Fotos", "masks")
+        assert (s.label, s.split) == ("MEL", "train")
+
+
+def test_a_table_whose_files_are_all_missing_is_blamed_and_not_its_label_column(tmp_path):
+    lay_out(tmp_path, pictures("images/a.png", "masks/a.png") | {"t.csv": "image,label\nb,NV"})
+    with pytest.raises(TrtSkinError, match=r"t.csv, line 2 names no file .*'b'"):
+        load_dataset(tmp_path)
+
+
+def test_a_group_holds_its_patient_however_typed_and_the_rows_that_name_only_the_lesion(tmp_path):
+    cells = ["P1,L1", "p1,L2", ",l2", "NA,L3", "NA,NA", "P2,1", "P3,1", ",1"]
+    table = "image,patient,lesion\n" + "".join(f"{i}.png,{c}\n" for i, c in enumerate(cells))
+    lay_out(tmp_path, {f"{i}.png": "" for i in range(len(cells))} | {"manifest.csv": table})
+    groups = [sample.group for sample in load_dataset(tmp_path).samples]
+    assert groups == ["P1", "P1", "P1", "L3", "4.png", "P2", "P3", "1"]
 
 
 def test_without_a_split_column_whole_groups_are_split_in_each_class_in_any_order(tmp_path):
@@ -455,12 +490,14 @@ def test_tables_that_disagree_are_refused(tmp_path):
 def test_the_models_own_answers_are_never_the_truth(tmp_path):
     (tmp_path / "images").mkdir()
     Image.fromarray(draw(np.random.default_rng(0), "NV")[0]).save(tmp_path / "images/a.png")
-    trt_skin("infer", tmp_path / "images", "-o", tmp_path / "out", "--backend=onnxruntime")
+    (tmp_path / "t.csv").write_text("image,lesion\nimages/a.png,L")
+    trt_skin("infer", tmp_path / "t.csv", "-o", tmp_path / "out", "--backend=onnxruntime")
     shutil.copy(tmp_path / "out/results.csv", tmp_path / "copy.csv")
     assert found(tmp_path) == {"a.png": (None, None)}
     assert "no masks and no labels" in trt_skin("evaluate", tmp_path, "--split=all", status=2)
-    with pytest.raises(TrtSkinError, match="a model's answers"):
-        load_dataset(tmp_path / "out/results.csv")
+    for name in ("results.csv", "lesions.csv"):
+        with pytest.raises(TrtSkinError, match="a model's answers"):
+            load_dataset(tmp_path / "out" / name)
     header, row = (tmp_path / "copy.csv").read_text().splitlines()
     (tmp_path / "out/checked.csv").write_text(f"{header},Histo\n{row},SCC\n")
     (sample,) = load_dataset(tmp_path / "out/checked.csv", Glossary({"label": "Histo"})).samples

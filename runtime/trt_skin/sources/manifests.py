@@ -1,15 +1,12 @@
-"""What a table of images means: which column has which role, and where each file lies."""
+"""What a table of images means: which column has which role, and which file each row names."""
 
-import filecmp
 import os
-import posixpath
-import re
-from collections import defaultdict
-from collections.abc import Collection, Iterable, Iterator, Mapping
+from collections import Counter
+from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from trt_skin.sources.folders import files_below
+from trt_skin.sources.finder import FileFinder, pictures_near
 from trt_skin.sources.tables import (
     NoHeaderError,
     Row,
@@ -17,12 +14,11 @@ from trt_skin.sources.tables import (
     Table,
     TableError,
     column_key,
-    folded,
-    is_picture,
     read_list,
     read_table,
     some,
-    unquote,
+    spelt_alike,
+    whole_number,
 )
 
 # The names that a role's column goes by, best first: ours, then those of the public sets.
@@ -40,9 +36,6 @@ COLUMNS = {
     "split": ("split",),
     "type": ("image_type",),
 }
-_MASK_FOLDER = re.compile(r"(?:.*[\s_-])?(?:masks?|segmentations?|ground_?truth|gt|labels)", re.I)
-_DEEPEST = 8  # parts in a path that is looked for by name
-_NOT_PICTURES = (".json", ".xml", ".txt", ".csv", ".xmp")  # notes that share an image's name
 
 
 class NoColumnError(TableError):
@@ -69,7 +62,8 @@ class Glossary:
         return tuple(name for name in COLUMNS[role] if name not in taken)
 
     def mapped(self, written: str) -> str | None:
-        return self._labels.get(column_key(written))
+        keys = column_key(written), whole_number(written) or ""
+        return next((self._labels[key] for key in keys if key in self._labels), None)
 
     def check(self, where: Source, columns: Mapping[str, str]) -> None:
         """Refuse a `--column` that names none of `columns`."""
@@ -117,63 +111,18 @@ class Manifest:
 
     def describe(self) -> Iterator[str]:
         """What was understood, to be shown before the work starts."""
-        missing = sum(entry.path is None for entry in self.entries)
-        yield f"{self.path}: {len(self.entries) - missing:,} images" + (
-            f", and {missing:,} rows whose file was not found" if missing else ""
-        )
+        found = [entry for entry in self.entries if entry.path]
+        text = f"{self.path}: {len(found):,} images"
+        if lesions := {entry.lesion_key for entry in found if entry.lesion}:
+            text += f" of {len(lesions):,} lesions"
+        if missing := len(self.entries) - len(found):
+            text += f", and {missing:,} rows whose file was not found"
+        yield text
         if len(self.columns) > 1:
             yield from describe_columns(self.columns, {r: [key] for r, key in self.roles.items()})
-
-
-class FileFinder:
-    """Finds the file that a cell names, by its path or else by its name among `files`.
-
-    Names match in any letter case, with or without their extension, and from any folder on.
-    """
-
-    def __init__(self, files: Iterable[str], working_folder: bool = True) -> None:
-        self._files = files  # not listed until a path fails
-        self._working_folder = working_folder
-        self._by_tail: dict[int, dict[str, list[tuple[str, str]]]] = {}
-
-    def find(self, written: str, folder: str, anywhere: bool = True) -> str | None:
-        """Without `anywhere`, only the letter case may differ, or the extension be left off."""
-        if path := self.at_path(written, folder):
-            return path
-        tail = posixpath.normpath(_comparable(unquote(written)))
-        named = self._ending_in(tail)
-        if not named and anywhere and is_picture(tail):  # all were converted to another format
-            named = self._ending_in(posixpath.splitext(tail)[0])
-        here = posixpath.join(_comparable(os.path.abspath(folder)), "")
-        found = [path for path, above in named if above == here]
-        found = found or [path for path, _ in named if anywhere]
-        for other in found[1:]:
-            if not filecmp.cmp(found[0], other, shallow=False):
-                raise TableError(f"'{written}' could be {found[0]} or {other}: give its full path")
-        return found[0] if found else None
-
-    def at_path(self, written: str, folder: str) -> str | None:
-        return at_path(written, folder, self._working_folder)
-
-    def _ending_in(self, tail: str) -> list[tuple[str, str]]:
-        """Each such file, with the part of its path before `tail`."""
-        if (depth := tail.count("/") + 1) > _DEEPEST:
-            return []
-        if depth not in self._by_tail:
-            index = self._by_tail[depth] = defaultdict(list)
-            for path, form in self._forms:
-                above, *parts = form.rsplit("/", depth)
-                index["/".join(parts)].append((path, f"{above}/"))
-        return self._by_tail[depth].get(tail, [])
-
-    @cached_property
-    def _forms(self) -> list[tuple[str, str]]:
-        return [
-            (path, form)
-            for path in self._files
-            if not (full := _comparable(os.path.abspath(path))).endswith(_NOT_PICTURES)
-            for form in {full, posixpath.splitext(full)[0]}
-        ]
+        if key := self.roles.get("label"):
+            counts = Counter(entry.cells[key] or "(none)" for entry in found).most_common()
+            yield f"  labels   {some([f'{label[:40]} {count:,}' for label, count in counts])}"
 
 
 def read_manifest(path: Source, glossary: Glossary = NO_GLOSSARY) -> Manifest:
@@ -181,7 +130,7 @@ def read_manifest(path: Source, glossary: Glossary = NO_GLOSSARY) -> Manifest:
     path = os.fspath(path)
     table = _image_table(path, glossary)
     glossary.check(path, table.columns)
-    finder = FileFinder(_pictures_near(os.path.dirname(path)))
+    finder = FileFinder(pictures_near(os.path.dirname(path)))
     manifest = manifest_of(path, table, glossary, finder)
     if key := manifest.roles.get("label"):
         for entry in manifest.entries if glossary.labels else ():
@@ -196,31 +145,24 @@ def manifest_of(path: str, table: Table, glossary: Glossary, finder: FileFinder)
     present = {role: [n for n in glossary.names(role) if n in table.columns] for role in COLUMNS}
     roles = {role: names[0] for role, names in present.items() if names}
     roles["image"] = _image_column(table, present["image"], folder, finder)
-    # Where other rows give true paths, a file of the same name elsewhere is another picture.
-    anywhere = not any(finder.at_path(row.cells[roles["image"]], folder) for row in table.rows)
+    images, lesions, patients = (
+        [row.cells.get(roles.get(role, ""), "") for row in table.rows]
+        for role in ("image", "lesion", "patient")
+    )
+    find = finder.for_column(images, folder)
 
-    def entry(row: Row) -> Entry:
-        cells, found, doubt = row.cells, None, ""
-        written, lesion, patient = (
-            cells[roles[role]] if role in roles else "" for role in ("image", "lesion", "patient")
-        )
+    def entry(row: Row, written: str, lesion: str, patient: str) -> Entry:
+        found, doubt = None, ""
         try:
-            found = finder.find(written, folder, anywhere)
+            found = find(written)
         except TableError as error:
             doubt = f"is ambiguous, as {error}"
         cause = doubt or "names no file that exists: check the path"
         error_text = None if found else f"{path}, line {row.line} {cause}"
-        return Entry(row.line, written, found, error_text, cells, lesion, patient, bool(doubt))
+        return Entry(row.line, written, found, error_text, row.cells, lesion, patient, bool(doubt))
 
-    return Manifest(path, table.columns, roles, list(map(entry, table.rows)))
-
-
-def at_path(written: str, folder: str, working_folder: bool = True) -> str | None:
-    """The file at a path from a table's `folder` or, failing that, from the working folder."""
-    spellings = dict.fromkeys([written, written.replace("\\", "/")]) if written else ()
-    bases = (folder, "") if working_folder else (folder,)
-    places = (os.path.join(base, path) for base in bases for path in spellings)
-    return next(filter(os.path.isfile, places), None)
+    entries = map(entry, table.rows, images, spelt_alike(lesions), spelt_alike(patients))
+    return Manifest(path, table.columns, roles, list(entries))
 
 
 def describe_columns(columns: Mapping[str, str], roles: Mapping[str, list[str]]) -> Iterator[str]:
@@ -236,14 +178,11 @@ def describe_columns(columns: Mapping[str, str], roles: Mapping[str, list[str]])
         yield f"  others   {some(others)}"
 
 
-def is_mask_folder(name: str) -> bool:
-    return _MASK_FOLDER.fullmatch(name) is not None
-
-
 def _image_table(path: str, glossary: Glossary) -> Table:
     images = glossary.names("image")
     try:
-        table = read_table(path, [name for role in COLUMNS for name in glossary.names(role)])
+        wanted = [name for role in COLUMNS for name in glossary.names(role)]
+        table = read_table(path, wanted, needed=images)
         if any(name in table.columns for name in images):
             return table
         titles, lines = list(table.columns.values()), None
@@ -264,22 +203,10 @@ def _image_column(table: Table, keys: list[str], folder: str, finder: FileFinder
     if len(keys) < 2:
         return next(iter(keys), "image")
     for key in keys:
+        cells = [row.cells[key] for row in table.rows]
         try:
-            if any(finder.find(row.cells[key], folder) for row in table.rows):
+            if any(map(finder.for_column(cells, folder), cells)):
                 return key
         except TableError:
             return key
     return keys[0]
-
-
-def _pictures_near(folder: str) -> Iterator[str]:
-    """Below the table, and in `images` beside its folder, as Derm7pt has them."""
-    beside = os.path.normpath(os.path.join(folder, os.pardir, "images"))
-    for root in (folder, *[beside] * os.path.isdir(beside)):
-        for path in files_below(root):
-            if not any(map(is_mask_folder, os.path.relpath(path, root or ".").split(os.sep)[:-1])):
-                yield path
-
-
-def _comparable(path: str) -> str:
-    return folded(path.replace("\\", "/"))

@@ -1,5 +1,6 @@
 """Tables as spreadsheets and people save them: where the header is, and what the cells say."""
 
+import codecs
 import csv
 import io
 import os
@@ -20,6 +21,8 @@ SUFFIXES = (".csv", ".tsv", ".txt", *WORKBOOKS)
 _DELIMITERS = ",;\t|"
 _TITLE_ROWS = 30  # how far down the header may be
 _MOST_CELLS = 20_000_000  # blank ones too, which a small file can have any number of
+_PLACEHOLDERS = {"", "unknown", "unk", "na", "n/a", "#n/a", "nan", "null", "?", "-"}
+_WHOLE_NUMBER = re.compile(r"0*(\d+)(?:\.0+)?")
 _PICTURE = re.compile(r".+\.(?:jpe?g|png|tiff?|bmp|webp|avif|hei[cf]|dcm)", re.IGNORECASE)
 
 type Record = tuple[int, list[str]]  # a line's number, and its cells
@@ -51,15 +54,16 @@ class Table:
     rows: list[Row]
 
 
-def read_table(path: Source, wanted: Collection[str]) -> Table:
+def read_table(path: Source, wanted: Collection[str], needed: Collection[str] = ()) -> Table:
     """Read a CSV file or a workbook, whose header names at least one of the `wanted` columns.
 
-    Columns are keyed in lower case with `_` for spaces, so "Lesion ID" is `lesion_id`.
+    Columns are keyed in lower case with `_` for spaces, so "Lesion ID" is `lesion_id`. Of a
+    workbook's sheets, those that have one of the `needed` keys come first.
     """
     keys = {column_key(name) for name in wanted}
     try:
         if is_workbook(path):
-            return _from_workbook(path, keys, next(iter(wanted)))
+            return _from_workbook(path, keys, set(needed), next(iter(wanted)))
         return _from_text(path, keys, next(iter(wanted)))
     except csv.Error as error:
         raise TableError(f"{path} is not a CSV file ({error}): check its quotes") from error
@@ -97,6 +101,28 @@ def folded(text: str) -> str:
     return unicodedata.normalize("NFC", text.casefold())
 
 
+def is_blank(cell: str) -> bool:
+    """Empty, or filled with what R, pandas or a person writes for "not known"."""
+    return cell.lower() in _PLACEHOLDERS
+
+
+def whole_number(text: str) -> str | None:
+    """17 for 0017 and for 17.0, since Excel drops those zeros and pandas adds that one."""
+    match = _WHOLE_NUMBER.fullmatch(text)
+    return match[1] if match else None
+
+
+def id_key(cell: str) -> str:
+    """The same for each way of typing one patient's or lesion's name, and "" for none."""
+    return "" if is_blank(cell) else whole_number(cell) or folded(cell)
+
+
+def spelt_alike(ids: Collection[str]) -> list[str]:
+    """Each name in one of its spellings, which the order of the rows does not change."""
+    chosen = {id_key(name): name for name in sorted(set(ids), reverse=True)} | {"": ""}
+    return [chosen[id_key(name)] for name in ids]
+
+
 def column_key(title: str) -> str:
     return re.sub(r"[\s_-]+", "_", folded(title.strip()))
 
@@ -122,11 +148,12 @@ def _from_text(path: Source, keys: set[str], example: str) -> Table:
     return _table(path, headers[delimiter], records, strict=True)
 
 
-def _from_workbook(path: Source, keys: set[str], example: str) -> Table:
+def _from_workbook(path: Source, keys: set[str], needed: set[str], example: str) -> Table:
     sheets = _sheets(path)
     headers = {name: h for name, rows in sheets.items() if (h := _header(rows[:_TITLE_ROWS], keys))}
     if not headers:
         raise NoHeaderError(path, example, _likely_titles(r[:_TITLE_ROWS] for r in sheets.values()))
+    headers = {name: h for name, h in headers.items() if _named(h[1], needed)} or headers
     most = max(_named(cells, keys) for _, cells in headers.values())
     best = [name for name, (_, cells) in headers.items() if _named(cells, keys) == most]
     if len(best) > 1:
@@ -203,7 +230,10 @@ def _check_size(path: Source, cells: int) -> None:
 
 def _read_text(path: Source) -> str:
     try:
-        return Path(path).read_text(encoding="utf-8-sig")
+        content = Path(path).read_bytes()
+        # Excel's "Unicode Text", and what Windows PowerShell redirects to a file.
+        wide = content.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+        return io.TextIOWrapper(io.BytesIO(content), "utf-16" if wide else "utf-8-sig").read()
     except UnicodeDecodeError as error:
         raise TableError(f"{path} is not UTF-8 text: save it as 'CSV UTF-8' or .xlsx") from error
     except OSError as error:

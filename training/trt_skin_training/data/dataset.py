@@ -2,11 +2,9 @@
 
 import hashlib
 import json
-import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field, replace
-from functools import cache
 from pathlib import Path
 from typing import Any, Literal
 
@@ -18,17 +16,15 @@ from trt_skin.sources.manifests import (
     NoColumnError,
     describe_columns,
 )
-from trt_skin.sources.tables import TableError, column_key, some
+from trt_skin.sources.tables import column_key, some
 from trt_skin_training.data import labels, listings
 from trt_skin_training.data.folders import from_folder
-from trt_skin_training.data.listings import Listed, Listing, cell_for, class_columns
+from trt_skin_training.data.listings import Listing, class_columns
 from trt_skin_training.data.samples import Sample
-from trt_skin_training.data.splits import SPLIT_NAMES, hold_out, refuse_leaks, with_val
+from trt_skin_training.data.splits import hold_out, refuse_leaks, with_val
+from trt_skin_training.data.truth import refuse_lost_labels, samples_of, without_repeats
 
 _RANKS = {"train": 0, "val": 1, "test": 2}
-_CODES = {code.lower(): code for code in [*labels.HAM10000_CLASSES, "AK", "SCC", "UNK"]}
-_ISIC_2017 = {"melanoma": "MEL", "seborrheic_keratosis": "BKL"}  # neither means a nevus
-_BROAD = "diagnosis_2"  # isic-cli's: "Benign epidermal proliferations" is no diagnosis
 
 
 @dataclass(frozen=True)
@@ -62,7 +58,7 @@ class Dataset:
             yield f"  stated   malignant {stated[True]:,}, benign {stated[False]:,}"
         splits = Counter(sample.split for sample in samples)
         counts = ", ".join(f"{name} {splits[name]:,}" for name in _RANKS if splits[name])
-        yield f"  splits   {counts}" + " (it has none of its own)" * self.cut_by_us
+        yield f"  splits   {counts}" + (" (it has none of its own)" if self.cut_by_us else "")
         for what, count in (+self.ignored).items():
             yield f"  ignored  {count:,} {what}"
 
@@ -87,24 +83,26 @@ def load_dataset(
 
     Columns in `also` that a manifest lacks are looked for in the tables beside it.
     """
-    if (path / "manifest.csv").is_file():
-        path /= "manifest.csv"
+    if (path / listings.MANIFEST).is_file():
+        path /= listings.MANIFEST
     if path.is_dir():
         listing = from_folder(path, glossary)
     else:
         listing = listings.from_table(path, glossary, also)
     absolute = path.resolve()
-    name = absolute.parent.name if path.name == "manifest.csv" else absolute.stem
-    samples = _samples(listing, glossary, classes, name)
+    name = absolute.parent.name if path.name == listings.MANIFEST else absolute.stem
+    samples = samples_of(listing, glossary, classes, name)
     if not samples:
         raise TrtSkinError(f"{path} has no dermoscopy: give --column type= to take every image")
-    _refuse_lost_labels(listing, samples, glossary, path)
+    refuse_lost_labels(listing, samples, glossary, path)
     # A download of the training part alone has no split yet.
     given = {"val", "test"} if path.is_dir() else set(_RANKS)
     if cut := not any(sample.split in given for sample in samples):
         samples = _cut(samples, lambda written: hold_out(written, ("val", "test")))
     samples = [sample if sample.split else replace(sample, split="train") for sample in samples]
     refuse_leaks(samples, path)
+    rows, samples = len(samples), without_repeats(samples, path)
+    listing.ignored["rows that repeat an image"] += rows - len(samples)
     sources = list(_describe_tables(listing, glossary))
     return Dataset(name, samples, sources, listing.ignored, cut, list(listing.columns.values()))
 
@@ -179,104 +177,6 @@ def _cut(samples: list[Sample], cut: Callable[[list[Sample]], list[Sample]]) -> 
     """By the labels as written, so that neither `--map` nor a bundle's classes move an image."""
     done = cut([replace(s, label=s.written_label or s.label) for s in samples])
     return [replace(sample, split=d.split) for sample, d in zip(samples, done, strict=True)]
-
-
-def _samples(
-    listing: Listing, glossary: Glossary, classes: Sequence[str], name: str
-) -> list[Sample]:
-    one_hot = class_columns(listing.columns, glossary)
-    written_as: dict[str, str] = dict(_CODES)  # "Benign" and "benign" are one class
-    spellings: dict[str, str] = {}
-
-    @cache
-    def label_for(written: str) -> str | None:
-        new = glossary.mapped(written)
-        kept = new and column_key(new) == column_key(written)  # OLD=OLD shields it from our names
-        label = new if kept else labels.label_for(written if new is None else new, classes)
-        return spellings.setdefault(column_key(label), label) if label else None
-
-    samples = []
-    for item in listing.images:
-        if not listings.is_dermoscopy(item.cells, glossary):
-            listing.ignored["images that are not dermoscopy, by their type"] += 1
-            continue
-        written = _written_label(item, glossary, one_hot, listing.columns)
-        written = written_as.setdefault(written.lower(), written)
-        groups = (cell_for(role, item.cells, glossary) for role in ("group", "patient", "lesion"))
-        sample = Sample(
-            image=item.image,
-            mask=item.mask,
-            label=label_for(written),
-            group=next(filter(None, groups), item.group),
-            split=_split(item, glossary),
-            dataset=name,
-            columns=item.cells,
-            written_label=written or None,
-            malignant=_malignant(item, glossary, listing.ignored),
-        )
-        samples.append(sample)
-    if any(sample.label for sample in samples):
-        return samples
-    binary = {None: None, False: label_for(labels.BENIGN), True: label_for(labels.MALIGNANT)}
-    return [
-        replace(s, label=binary[s.malignant], written_label=binary[s.malignant]) for s in samples
-    ]
-
-
-def _written_label(
-    item: Listed, glossary: Glossary, one_hot: list[str], titles: dict[str, str]
-) -> str:
-    cells = item.cells
-    for key in glossary.names("label"):
-        if cells.get(key) and (
-            key != _BROAD or "label" in glossary.columns or labels.diagnosis_of(cells[key])
-        ):
-            return cells[key]
-    values = {key: re.sub(r"[.,]0*$", "", cells[key]).lower() for key in one_hot if key in cells}
-    marked = [key for key, value in values.items() if value not in ("", "0", "false")]
-    if len(marked) > 1 or any(values[key] not in ("1", "true") for key in marked):
-        raise TableError(f"{item.where}: the class columns must hold one 1 and otherwise 0")
-    if values.keys() == _ISIC_2017.keys() and any(values.values()):
-        return _ISIC_2017[marked[0]] if marked else "NV"
-    return titles[marked[0]] if marked else item.label
-
-
-def _malignant(item: Listed, glossary: Glossary, ignored: Counter[str]) -> bool | None:
-    cell = cell_for("malignant", item.cells, glossary)
-    stated = labels.stated_malignancy(cell)
-    if stated is None and cell:
-        stated = labels.stated_malignancy(glossary.mapped(cell) or "")
-        ignored["cells that say neither benign nor malignant"] += stated is None
-    return stated
-
-
-def _split(item: Listed, glossary: Glossary) -> str:
-    if not (cell := cell_for("split", item.cells, glossary)):
-        return item.split
-    if split := SPLIT_NAMES.get(cell.lower()) or SPLIT_NAMES.get(glossary.mapped(cell) or ""):
-        return split
-    raise TableError(
-        f"{item.where}: the split is '{some([cell])}': write train, val or test, or give --map"
-    )
-
-
-def _refuse_lost_labels(
-    listing: Listing, samples: list[Sample], glossary: Glossary, path: Path
-) -> None:
-    """Masks alone are enough to go on, so labels that were not understood would pass unnoticed."""
-    if any(sample.label for sample in samples) or not glossary.names("label"):
-        return
-    if listing.unread:
-        raise TableError(listing.unread[0])
-    columns = some(listing.columns.values(), 30)
-    for key, title in listing.columns.items():
-        cells = [cell for sample in samples[:1000] if (cell := sample.columns.get(key))]
-        diagnoses = sum(bool(labels.diagnosis_of(glossary.mapped(c) or c)) for c in cells)
-        if cells and 2 * diagnoses >= len(cells):
-            raise TableError(
-                f"{path} has no column named label, but '{title}' holds diagnoses: give "
-                f"--column label=NAME with one of {columns}, or --column label= for none"
-            )
 
 
 def _describe_tables(listing: Listing, glossary: Glossary) -> Iterator[str]:

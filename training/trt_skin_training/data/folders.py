@@ -8,15 +8,11 @@ from pathlib import Path
 
 from trt_skin.errors import TrtSkinError
 from trt_skin.files import sha256
+from trt_skin.sources.finder import is_mask_folder
 from trt_skin.sources.folders import files_below
 from trt_skin.sources.kinds import kind_of_file
-from trt_skin.sources.manifests import (
-    Glossary,
-    is_mask_folder,
-)
-from trt_skin.sources.tables import (
-    folded,
-)
+from trt_skin.sources.manifests import Glossary
+from trt_skin.sources.tables import folded
 from trt_skin_training.data.labels import diagnosis_of
 from trt_skin_training.data.listings import (
     Listed,

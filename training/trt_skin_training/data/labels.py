@@ -6,7 +6,7 @@ from functools import lru_cache
 
 from trt_skin.bundle import DIAGNOSES
 from trt_skin.errors import TrtSkinError
-from trt_skin.sources.tables import column_key, folded
+from trt_skin.sources.tables import column_key, folded, is_blank
 from trt_skin_training.data.samples import Sample
 
 HAM10000_CLASSES = tuple(DIAGNOSES)
@@ -52,7 +52,7 @@ _QUALIFIERS = re.compile(
 )
 _SPELLINGS = {"naev": "nev", "seborrhoeic": "seborrheic", "haem": "hem", "'s": "", "’s": ""}  # noqa: RUF001
 _PLURALS = {"nevi": "nevus", "keratoses": "keratosis", "bowens": "bowen", "moles": "mole"}
-_NO_LABEL = {"", "unknown", "unk", "na", "n/a", "#n/a", "nan", "null", "?", "-", "unlabeled"}
+_NO_LABEL = ("unlabeled", "unlabelled")
 _IS_MALIGNANT = {
     **dict.fromkeys(["MEL", "BCC", "AKIEC", "SCC", MALIGNANT], True),
     **dict.fromkeys(["NV", "BKL", "DF", "VASC", BENIGN], False),
@@ -107,7 +107,9 @@ def label_for(written: str, classes: Sequence[str]) -> str | None:
     """A label as a bundle with these `classes` has it, or else as the public sets do."""
     if name := class_among(written, classes):
         return name
-    return None if written.lower() in _NO_LABEL else diagnosis_of(written) or written
+    if is_blank(written) or written.lower() in _NO_LABEL:
+        return None
+    return diagnosis_of(written) or written
 
 
 def malignant_among(
@@ -131,7 +133,8 @@ def malignant_among(
                 f"which of {', '.join(classes)} are malignant? Give --malignant CLASS for each, "
                 "or --malignant none"
             )
-        malignant += [name] * answer
+        if answer:
+            malignant.append(name)
     return malignant
 
 

@@ -3,16 +3,17 @@
 import os
 import re
 from collections import Counter, defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
+from trt_skin.sources.finder import FileFinder, at_path
+from trt_skin.sources.folders import files_below
 from trt_skin.sources.manifests import (
     COLUMNS,
-    FileFinder,
+    Entry,
     Glossary,
     Manifest,
-    at_path,
     manifest_of,
     read_manifest,
 )
@@ -21,13 +22,15 @@ from trt_skin.sources.tables import (
     NoHeaderError,
     Table,
     TableError,
-    folded,
+    id_key,
+    is_blank,
     read_table,
     some,
 )
 from trt_skin_training.data.labels import BENIGN, MALIGNANT, diagnosis_of
 from trt_skin_training.data.splits import split_named
 
+MANIFEST = "manifest.csv"
 _TABLES = (".csv", ".tsv", ".tab", *WORKBOOKS)
 _TEXTS, _LARGEST_TEXT = (".txt", ""), 1 << 26  # Harvard Dataverse gives HAM10000's no extension
 # The two label files that have no header.
@@ -74,23 +77,38 @@ def from_table(path: Path, glossary: Glossary, also: Iterable[str] = ()) -> List
         )
     listing = Listing()
     _note_columns(listing, manifest)
+    _refuse_missing_files(manifest, glossary)
+    mask_for = _mask_finder(manifest)
     for entry in manifest.entries:
-        if entry.path is None and is_dermoscopy(entry.cells, glossary):
-            raise TableError(
-                f"{entry.error} ('{some([entry.written])}'). Give the folder to pass over such rows"
-            )
         where = f"{path}, line {entry.line}"
         image = Path(os.path.normpath(entry.path or entry.written))
         cells = _truths(manifest, entry.cells)
         if "split" in manifest.roles and not cells[manifest.roles["split"]]:
             raise TableError(f"{where}: the split is '': write train, val or test")
-        mask = _listed_mask(manifest, cells, where)
+        mask = mask_for(cells, where)
         group = relative(image, path.parent).as_posix()
         listing.images.append(Listed(image, mask, cells, where, group=group))
     by_id = not any(at_path(entry.written, str(path.parent)) for entry in manifest.entries)
     if (absent := set(also) - set(listing.columns)) or by_id:
         _add_side_tables(listing, path, glossary, None if by_id else absent)
     return listing
+
+
+def _refuse_missing_files(manifest: Manifest, glossary: Glossary) -> None:
+    lost = [e for e in manifest.entries if e.path is None and is_dermoscopy(e.cells, glossary)]
+    if not lost:
+        return
+    text = _why_missing(lost[0])
+    if len(lost) > 1:
+        text += f". So it is with {len(lost):,} of its {len(manifest.entries):,} rows"
+    # A folder stands for its manifest.csv, and with no file found there is nothing to go on.
+    if os.path.basename(manifest.path) != MANIFEST and any(e.path for e in manifest.entries):
+        text += ". Give the folder to pass over such rows"
+    raise TableError(text)
+
+
+def _why_missing(entry: Entry) -> str:
+    return f"{entry.error} ('{some([entry.written])}')"
 
 
 def cell_for(role: str, cells: dict[str, str], glossary: Glossary) -> str:
@@ -120,7 +138,7 @@ def may_be_table(path: Path) -> bool:
 
 def _is_ours(columns: dict[str, str]) -> bool:
     """Whether `infer` or `evaluate` wrote the table, wherever it has been copied to since."""
-    marks = {"familiarity", "malignant_probability"}
+    marks = {"familiarity", "malignant_probability", "images_used"}
     return {"source", "status", "label"} <= columns.keys() and not marks.isdisjoint(columns)
 
 
@@ -147,17 +165,26 @@ def _note_columns(listing: Listing, manifest: Manifest) -> None:
     listing.image_columns = list(dict.fromkeys([*listing.image_columns, manifest.roles["image"]]))
 
 
-def _listed_mask(manifest: Manifest, cells: dict[str, str], where: str) -> Path | None:
-    if not (written := cells.get(manifest.roles.get("mask", ""))):
-        return None
-    folder = os.path.dirname(manifest.path)
-    found = at_path(written, folder) or at_path(os.path.join("masks", written), folder)
-    if found is None:
-        raise TableError(
-            f"{where}: the mask '{some([written])}' is not a file: "
-            "give its path from the manifest's folder"
-        )
-    return Path(os.path.normpath(found))
+def _mask_finder(manifest: Manifest) -> Callable[[dict[str, str], str], Path | None]:
+    """Gives the mask that a row's cells name. Never by its name alone, which its image shares."""
+    folder, key = os.path.dirname(manifest.path), manifest.roles.get("mask", "")
+    column = [cell for entry in manifest.entries if not is_blank(cell := entry.cells.get(key, ""))]
+    images = {os.path.abspath(entry.path) for entry in manifest.entries if entry.path}
+    others = (path for path in files_below(folder) if os.path.abspath(path) not in images)
+    find = FileFinder(others).for_column(column, folder, by_name=False)
+
+    def mask_for(cells: dict[str, str], where: str) -> Path | None:
+        if is_blank(written := cells.get(key, "")):
+            return None
+        found = at_path(written, folder) or at_path(os.path.join("masks", written), folder)
+        if not (found := found or find(written)):
+            raise TableError(
+                f"{where}: the mask '{some([written])}' is not a file: "
+                "give its path from the manifest's folder"
+            )
+        return Path(os.path.normpath(found))
+
+    return mask_for
 
 
 def _add_side_tables(
@@ -186,23 +213,21 @@ def join_tables(
 
     def add(item: Listed, cells: dict[str, str], where: str) -> None:
         for key in cells.keys() & item.cells.keys() if strict else ():
-            old, new = item.cells[key], cells[key]
-            if (
-                old
-                and new
-                and folded(old) != folded(new)
-                and (key in decisive or diagnosis_of(key))
-            ):
+            values = {id_key(item.cells[key]), id_key(cells[key])} - {""}
+            if len(values) > 1 and (key in decisive or diagnosis_of(key)):
                 raise TableError(
                     f"{item.where} and {where} give {item.image.name} different values of "
                     f"{key}: correct one, or give one table as the data"
                 )
-        item.cells = cells | {key: cell for key, cell in item.cells.items() if cell}
+        item.cells |= {k: cell for k, cell in cells.items() if is_blank(item.cells.get(k, ""))}
         item.where = item.where or where
+
+    def lesion_in(cells: dict[str, str]) -> str:
+        return id_key(cell_for("lesion", cells, glossary))
 
     for path in tables:
         try:
-            table = read_table(path, keys)
+            table = read_table(path, keys, needed=glossary.names("image"))
         except TableError as error:
             if labels := _bare_labels(path):
                 listing.tables.append(path.name)
@@ -220,6 +245,10 @@ def join_tables(
         else:
             manifest = manifest_of(str(path), table, glossary, finder)
             _note_columns(listing, manifest)
+            labelled = "label" in manifest.roles or class_columns(manifest.columns, glossary)
+            if labelled and not any(entry.path for entry in manifest.entries):
+                listing.unread += map(_why_missing, manifest.entries[:1])
+            mask_for = _mask_finder(manifest)
             for entry in manifest.entries:
                 if entry.path is None:
                     if strict and entry.ambiguous:
@@ -230,14 +259,14 @@ def join_tables(
                     listing.images.append(by_path.setdefault(key, Listed(Path(entry.path))))
                 item, where = by_path[key], f"{path}, line {entry.line}"
                 add(item, cells := _truths(manifest, entry.cells), where)
-                item.mask = item.mask or (_listed_mask(manifest, cells, where) if strict else None)
+                item.mask = item.mask or (mask_for(cells, where) if strict else None)
                 item.split = item.split or split_named([path.stem])
     lesions = defaultdict(list)
     for item in listing.images:
-        lesions[cell_for("lesion", item.cells, glossary)].append(item)
+        lesions[lesion_in(item.cells)].append(item)
     lesions.pop("", None)
     for path, table in by_lesion:
-        rows = [(row, lesions.get(cell_for("lesion", row.cells, glossary))) for row in table.rows]
+        rows = [(row, lesions.get(lesion_in(row.cells))) for row in table.rows]
         if not any(items for _, items in rows):
             _note_unread(
                 listing, path, NoHeaderError(path, "image", [*table.columns.values()]), finder
