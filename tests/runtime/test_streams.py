@@ -159,6 +159,24 @@ def test_a_watched_file_is_read_only_once_it_is_complete(model, tmp_path, monkey
     results.close()
 
 
+def test_a_watched_file_is_read_once_though_it_is_named_twice_or_its_share_drops_out(
+    model, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(watch, "POLL", 0.01)
+    monkeypatch.setattr(watch, "SETTLED", 0.0)
+    monkeypatch.chdir(tmp_path)
+    Path("local").mkdir(), save(Path("share/in/a.png"), 1)
+    results = model.stream(["share", "./share/in", "local"], watch=True)
+    assert next(results).features[0] == 1
+    Path("share/in/a.png").rename("away.png")
+    save(Path("local/b.png"), 2)
+    assert next(results).features[0] == 2
+    Path("away.png").rename("share/in/a.png")
+    save(Path("local/c.png"), 3)
+    assert next(results).features[0] == 3
+    results.close()
+
+
 def test_a_watch_keeps_the_csv_current_and_can_resume(start, tmp_path):
     def rows():
         return read_rows(tmp_path / "out") if (tmp_path / "out/results.csv").exists() else []

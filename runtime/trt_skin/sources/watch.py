@@ -24,10 +24,10 @@ GIVEN_UP = 15.0  # and, if it does not decode or is a video, taken as it is afte
 
 @dataclass(slots=True)
 class _Sighting:
+    place: int  # a hash of where it is, however it is named
     version: str
     since: float
     tried: bool = False
-    taken: bool = False
 
 
 def follow(folders: Sequence[str], walker: Walker, stop: threading.Event) -> Iterator[Input]:
@@ -36,6 +36,7 @@ def follow(folders: Sequence[str], walker: Walker, stop: threading.Event) -> Ite
     It polls, because network shares, where dermatoscopes often save, send no notices.
     """
     known: dict[str, _Sighting] = {}
+    taken: dict[int, int] = {}  # by place, a hash of the version; a share may go and come back
     while not stop.is_set():
         began = time.monotonic()
         found = [item for folder in folders for item in walker.inputs(folder, Counter())]
@@ -45,11 +46,18 @@ def follow(folders: Sequence[str], walker: Walker, stop: threading.Event) -> Ite
             version = _version(item.source)
             sighting = known.get(item.source)
             if sighting is None or sighting.version != version:
-                known[item.source] = _Sighting(version, time.monotonic())
-            elif not sighting.taken and not stop.is_set() and _is_ready(item, sighting):
-                sighting.taken = True
+                known[item.source] = _Sighting(_place(item.source), version, time.monotonic())
+            elif taken.get(sighting.place) == hash(version) or stop.is_set():
+                continue
+            elif _is_ready(item, sighting):
+                taken[sighting.place] = hash(version)
                 yield replace(item, version=version)
         stop.wait(pause)
+
+
+def _place(path: str) -> int:
+    folder, name = os.path.split(path)
+    return hash((os.path.realpath(folder), name))
 
 
 def _version(path: str) -> str:
