@@ -4,6 +4,7 @@ import math
 import os
 from collections.abc import Callable, Generator, Iterable, Iterator, Sequence
 from contextlib import closing, contextmanager
+from dataclasses import replace
 from functools import partial
 from itertools import chain
 from numbers import Integral
@@ -41,6 +42,7 @@ def load(
     for images that state none.
     """
     bundle = Bundle.open(model).at(sensitivity, threshold)
+    bundle = replace(bundle, folder=bundle.folder.absolute())  # its files are read again later
     if pixel_size is not None and not 0 < pixel_size < math.inf:
         raise TrtSkinError(f"the pixel size {pixel_size} is no length: give millimetres above 0")
     devices = (device,) if isinstance(device, str) else tuple(device or ())

@@ -35,7 +35,8 @@ from tests.runtime.pictures import (
 from tests.tiny import trt_skin as run_command
 from trt_skin import TrtSkinError, system
 from trt_skin.backends.cuda import library
-from trt_skin.model import Model
+from trt_skin.bundle import SHIPPED
+from trt_skin.model import Model, load
 from trt_skin.sources.item import Input, LazyContent, Task
 from trt_skin.sources.listing import Listing
 from trt_skin.workers import pool
@@ -264,6 +265,22 @@ def test_workers_write_the_same_files_as_threads(backend, tmp_path, monkeypatch,
         run_command("infer", "in", "-o", count, "--workers", count, *options)
     assert tree(tmp_path / "2") == tree(tmp_path / "0")
     assert len(list(tmp_path.glob("2/masks/*.png"))) == 5
+
+
+def test_workers_heed_the_callers_limit_on_pixels(model, monkeypatch):
+    images = [encoded(lesion(1, side, side), "WEBP") for side in (32, 64)]
+    monkeypatch.setattr(Image, "MAX_IMAGE_PIXELS", 32 * 32)
+    small, large = model.stream(images, workers=1)
+    assert small.error is None and "too large" in large.error
+
+
+def test_workers_find_the_model_after_a_change_of_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(SHIPPED.parent)
+    with load(f"./{SHIPPED.name}", backend="onnxruntime", device="cpu") as model:
+        monkeypatch.chdir(tmp_path)
+        (result,) = model.stream([lesion()], workers=1)
+        assert result.familiarity == pytest.approx(model.predict(lesion()).familiarity, abs=1e-4)
+        assert result.error is None
 
 
 def test_a_chunk_holds_few_images_that_are_large():

@@ -13,6 +13,8 @@ from contextlib import AbstractContextManager, contextmanager, nullcontext, supp
 from dataclasses import dataclass, field
 from typing import Any
 
+from PIL import Image
+
 from trt_skin.backends.base import Backend, Frame, Outputs, SlotLayout, Slots
 from trt_skin.decode import budget
 from trt_skin.workers.channel import Channel, ChannelClosedError, attach
@@ -25,6 +27,7 @@ class Setup:
     job: Job[Any]
     lanes: int
     log_level: int
+    pixel_limit: int | None  # Pillow's, which the caller may have set
     budget: str  # for decoded pixels: see `decode.budget`
     reopen: Callable[[], Backend] | None  # opens a back end of the worker's own; or else:
     layout: SlotLayout  # of each lane's block in the shared memory
@@ -103,6 +106,7 @@ def serve(channel: Channel) -> None:
         setup: Setup = channel.receive(0)
         notes, threads = Notes(setup.log_level), []
         with notes.reply() as reply:
+            Image.MAX_IMAGE_PIXELS = setup.pixel_limit
             budget.join(setup.budget)
             # On a CPU, one lane's chunk waits in readiness while the others keep the cores busy.
             turn = threading.Semaphore(setup.lanes - 1) if setup.reopen else nullcontext()

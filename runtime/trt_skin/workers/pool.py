@@ -14,6 +14,8 @@ from dataclasses import replace
 from itertools import chain, islice
 from typing import IO, cast
 
+from PIL import Image
+
 from trt_skin.backends.base import Backend, SlotLayout, Slots
 from trt_skin.decode import budget
 from trt_skin.errors import ImageError, TrtSkinError
@@ -147,7 +149,8 @@ class Pool[T]:
         self._held = ExitStack()
         layout = SlotLayout.of(job.bundle.metadata, backend.batch_size)
         token = self._held.enter_context(budget.shared())
-        self._setup = Setup(job, self._lanes, log.getEffectiveLevel(), token, reopen, layout)
+        level, pixel_limit = log.getEffectiveLevel(), Image.MAX_IMAGE_PIXELS
+        self._setup = Setup(job, self._lanes, level, pixel_limit, token, reopen, layout)
 
     def answer(
         self,
