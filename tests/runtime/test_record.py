@@ -119,6 +119,50 @@ def test_a_project_keeps_its_rows_when_it_is_moved_or_copied(
     assert reds("b/out") == [1, 9]
 
 
+@pytest.mark.parametrize("carry", [shutil.move, copy_folder])
+@pytest.mark.parametrize("source", ["in", "set.zip"])
+def test_a_project_keeps_its_rows_when_other_images_take_its_old_place(infer, carry, source):
+    def fill(red):
+        picture = save(Path("today/in/1.png"), red)
+        with zipfile.ZipFile("today/set.zip", "w") as archive:
+            archive.write(picture, picture.name)
+
+    fill(1)
+    infer(f"today/{source}", "-o", "today/out")
+    carry("today", "monday")
+    fill(2)
+    assert "1 done before" in infer(f"monday/{source}", "-o", "monday/out", "--resume").stderr
+    assert reds("monday/out") == [1]
+
+
+@posix_only
+def test_images_that_move_and_leave_a_link_keep_their_rows(infer):
+    photos("in", 1, 2)
+    infer("in", "in/1.png", "-o", "out")
+    Path("in").rename("larger disk"), Path("in").symlink_to("larger disk")
+    save(Path("in/2.png"), 9)
+    assert "1 ok, 2 done before" in infer("in", "in/1.png", "-o", "out", "--resume").stderr
+    assert reds() == [1, 9, 1]
+
+
+def test_a_project_that_moves_without_its_output_keeps_the_rows_of_the_same_pictures(
+    infer, monkeypatch, tmp_path
+):
+    def run(project):
+        with monkeypatch.context() as patch:
+            patch.chdir(project)
+            return infer("in", "-o", tmp_path / "out", "--resume").stderr
+
+    photos("a/in", 1, 2)
+    run("a")
+    Path("a").rename("b")
+    save(Path("b/in/2.png"), 9)  # nothing says that this is the same input
+    assert "1 ok, 1 done before" in run("b")
+    assert reds() == [1, 2, 9]
+    copy_folder("b", "c")  # and these are others, since the first are still there
+    assert "2 ok in" in run("c")
+
+
 @pytest.mark.parametrize("sources", [["q/in"], ["p/in", "q/in"]])
 def test_an_output_folder_that_moves_beside_other_images_does_not_take_them_for_its_own(
     infer, sources
@@ -243,6 +287,29 @@ def test_a_corrected_mask_is_the_users(infer):
     assert tree(OUT) == expected
     infer("in/2.png", "-o", "out", "--overwrite")
     assert Path("out/masks/1_segmentation.png").read_bytes() == b"corrected"
+
+
+def test_a_corrected_mask_keeps_its_row_while_its_image_is_away(infer):
+    photos("in", 1, 2)
+    save(Path("visits.csv"), b"image\nin/1.png\nin/2.png\n")
+    infer("visits.csv", "-o", "out")
+    save(Path("out/masks/1_segmentation.png"), b"corrected")
+    expected = tree(OUT)
+    Path("in").rename("away")
+    assert "keeps its row" in infer("visits.csv", "-o", "out", "--resume", status=1).stderr
+    assert [row["status"] for row in read_rows(OUT)] == ["ok", "error"]
+    Path("away").rename("in")
+    infer("visits.csv", "-o", "out", "--resume")
+    assert tree(OUT) == expected
+
+
+def test_an_isic_mask_is_not_replaced_by_that_of_another_image_of_its_name(infer):
+    infer(save(Path("p/ISIC_1.png"), 1), "-o", "out", "--isic")
+    before = tree(OUT)
+    other = save(Path("q/ISIC_1.png"), encoded(lesion(2, 32, 32)))
+    assert "twice" in infer(other, "-o", "out", "--isic", "--resume", status=2).stderr
+    assert tree(OUT) == before
+    assert "1 done before" in infer("p", "-o", "out", "--isic", "--resume").stderr
 
 
 @pytest.mark.parametrize(

@@ -270,10 +270,8 @@ class OutputFolder:
         with self._read() as record:
             self._journal.write(*(revised(line, state="dropped") for line in record.shadowed()))
             for old in {run.folder for run in record.runs} - {here}:
-                runs = [run.number for run in record.runs if run.folder == old]
-                move = Move(old, here, places, record.inputs_of(runs))
-                for listed in record.inputs_of(runs):
-                    self._journal.write(revised(listed, path=move.place_of(listed.path)))
+                for listed in Move(old, here, places, record).lines():
+                    self._journal.write(listed)
 
     def _claim(self, steps: list[Step], files: Ownership) -> None:
         lines: list[Line] = []

@@ -4,15 +4,17 @@ import filecmp
 import os
 import stat
 import time
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Callable, Iterator, Sequence
 from functools import cached_property, lru_cache
+from itertools import islice
 
+from msgspec.structs import replace as revised
 from xxhash import xxh3_64
 
 from trt_skin.outputs.naming import HashSet, split_path
 from trt_skin.record.index import Record, identity
-from trt_skin.record.journal import Listed
+from trt_skin.record.journal import Brief, Listed
 from trt_skin.sources.item import Input
 from trt_skin.sources.listing import Listing, ManifestInput
 
@@ -85,29 +87,50 @@ class Places:
         return listed
 
 
-class Links:
-    """Finds the earlier input that is now named through a link to its file, or no longer is."""
+class FormerPlaces:
+    """Finds the earlier line of an input that the record has at another place.
+
+    Either a link joins the two places, or the old one has gone and the input is named as before.
+    """
 
     def __init__(self, record: Record, places: Places) -> None:
         self._record, self._places = record, places
         self._adopted: set[int] = set()
 
-    def earlier(self, place: str, member: str) -> Listed | None:
-        target = os.path.realpath(place) if os.path.islink(place) else place
-        for other in (target, *self._to.get(target, ())):
-            found = self._record.find(identity(other, member)) if other != place else None
-            if found and found.key not in self._adopted and not self._places.is_listed(other):
-                self._adopted.add(found.key)
-                return found
-        return None
+    def earlier(self, today: Listed, is_same: Callable[[Listed], bool]) -> Listed | None:
+        """`is_same` says whether a line is of today's content, which no link vouches for."""
+        target = os.path.realpath(today.path) if os.path.islink(today.path) else today.path
+        linked, gone = self._displaced
+        at_target = identity(target, today.member, today.repeat)
+        own = [at_target] if target != today.path else []
+        found = next(self._unlisted([*own, *linked.get(at_target, ())]), None)
+        if found is None:
+            namesakes = gone.get(identity(today.source, today.member, today.repeat), ())
+            found = next(filter(is_same, self._unlisted(namesakes)), None)
+        if found:
+            self._adopted.add(found.key)
+        return found
+
+    def _unlisted(self, identities: Sequence[int]) -> Iterator[Listed]:
+        for line in filter(None, map(self._record.find, identities)):
+            if line.key not in self._adopted and not self._places.is_listed(line.path):
+                yield line
 
     @cached_property
-    def _to(self) -> dict[str, dict[str, None]]:
-        links: dict[str, dict[str, None]] = defaultdict(dict)
-        for listed in self._record.inputs():
-            if os.path.islink(listed.path):
-                links[os.path.realpath(listed.path)][listed.path] = None
-        return links
+    def _displaced(self) -> tuple[dict[int, list[int]], dict[int, list[int]]]:
+        """Identities: by where a link now takes them, and by their source if they have gone."""
+        linked: dict[int, list[int]] = defaultdict(list)
+        gone: dict[int, list[int]] = defaultdict(list)
+        for line in self._record.inputs():
+            path, rest = line.path, (line.member, line.repeat)
+            try:
+                is_link = stat.S_ISLNK(os.lstat(path).st_mode)
+            except (OSError, ValueError):
+                gone[identity(line.source, *rest)].append(identity(path, *rest))
+                continue
+            if (real := os.path.realpath(path) if is_link else self._places.of(path)) != path:
+                linked[identity(real, *rest)].append(identity(path, *rest))
+        return linked, gone
 
 
 class Move:
@@ -116,14 +139,15 @@ class Move:
     Inputs share that fate by their branch: the topmost folder that holds them and not `old`.
     """
 
-    def __init__(self, old: str, new: str, places: Places, inputs: Iterable[Listed]) -> None:
-        self._old, self._new, self._places = old, new, places
+    def __init__(self, old: str, new: str, places: Places, record: Record) -> None:
+        self._old, self._new, self._places, self._record = old, new, places, record
+        self._runs = [run.number for run in record.runs if run.folder == old]
         self._fork = lru_cache(maxsize=256)(self._fork_of)
         self._in_use: set[str] = set()  # branches that today's sources name at their old place
         self._left: set[str] = set()  # that still have files there
         self._arrived: set[str] = set()  # that have files at the new place
-        pairs: dict[str, list[tuple[Listed, str]]] = defaultdict(list)
-        for listed in inputs:
+        samples: dict[str, dict[str, Listed]] = defaultdict(dict)  # by top, then by new place
+        for listed in record.inputs_of(self._runs):
             top, branch, moved = self._moved(listed.path)
             stays, arrived = os.path.exists(listed.path), os.path.exists(moved)
             if stays:
@@ -132,11 +156,18 @@ class Move:
                     self._in_use.add(branch)
             if arrived:
                 self._arrived.add(branch)
-            if len(pairs[top]) < _COMPARED:
-                pairs[top].append((listed, moved))
-        self._copied = {top for top, both in pairs.items() if any(self._copies(both))}
+                if len(samples[top]) < _COMPARED:
+                    samples[top].setdefault(moved, listed)
+        self._copied = {
+            top for top, some in samples.items() if any(map(self._is_copy, some.values(), some))
+        }
 
-    def place_of(self, path: str) -> str:
+    def lines(self) -> Iterator[Listed]:
+        """The inputs that were listed from `old`, each at its present place."""
+        for listed in self._record.inputs_of(self._runs):
+            yield revised(listed, path=self._place_of(listed.path))
+
+    def _place_of(self, path: str) -> str:
         top, branch, moved = self._moved(path)
         if branch in self._in_use:
             return path
@@ -145,12 +176,15 @@ class Move:
         came = branch in self._arrived or top in self._copied or not os.path.isdir(top)
         return moved if came else path
 
-    def _copies(self, pairs: list[tuple[Listed, str]]) -> Iterator[bool]:
-        """A copy has the same bytes or, if all have changed since, is named as before."""
-        for listed, moved in pairs:
-            named = listed.source.removesuffix(f"/{listed.member}")
-            yield os.path.isdir(self._old) and self._places.of(named) == moved
-            yield have_same_bytes(listed.path, moved)
+    def _is_copy(self, listed: Listed, moved: str) -> bool:
+        """It has the same bytes or, if all have changed since, is named as before."""
+        named = listed.source.removesuffix(f"/{listed.member}")
+        if os.path.isdir(self._old) and self._places.of(named) == moved:
+            return True
+        # The old place may hold other pictures by now, so the record is asked first.
+        answer = next(self._record.answers(listed.key), None)
+        was_read = answer is not None and _is_as_read(moved, listed.member, answer)
+        return was_read or have_same_bytes(listed.path, moved)
 
     def _moved(self, path: str) -> tuple[str, str, str]:
         """The folder that it shared with the output folder, its branch, and its possible place."""
@@ -166,6 +200,16 @@ class Move:
         except ValueError:  # another drive, or no file's path
             return folder, folder, folder
         return top, branch, os.path.normpath(moved)
+
+
+def _is_as_read(path: str, member: str, answer: Brief) -> bool:
+    """Whether the file, or one of an archive's first members, is what gave this answer."""
+    if not member:
+        return not {answer.stamp, answer.content}.isdisjoint(filter(None, marks_of(path)))
+    from trt_skin.sources.archives import members
+
+    first = islice(members(path, Counter()), _COMPARED if os.path.isfile(path) else 0)
+    return any((given.member, given.version) == (member, answer.content) for given in first)
 
 
 def have_same_bytes(first: str, second: str) -> bool:

@@ -16,6 +16,14 @@ from trt_skin.result import Result
 CLASSES = tuple(DIAGNOSES)
 
 
+class DoubledImageError(TrtSkinError):
+    def __init__(self, image: str) -> None:
+        super().__init__(
+            f"{image} is among the inputs twice, and an ISIC submission takes it once: "
+            "leave one out and run again with --overwrite"
+        )
+
+
 def check_classes(classes: Sequence[str]) -> None:
     if set(classes) != set(CLASSES):
         raise TrtSkinError(
@@ -66,9 +74,6 @@ def write_table(file: TextIO, rows: Iterable[Sequence[Any]]) -> None:
     seen = set()
     for image, *values in rows:
         if image in seen:
-            raise TrtSkinError(
-                f"{image} is among the inputs twice, and an ISIC submission takes it once: "
-                "leave one out and run again with --overwrite"
-            )
+            raise DoubledImageError(image)
         seen.add(image)
         writer.writerow((image, *(f"{value:.8f}" for value in values)))

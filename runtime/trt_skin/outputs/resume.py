@@ -1,26 +1,30 @@
 """A listing held against the record: what each input is called, and what is left to do for it."""
 
+import logging
 import os
 from collections import Counter
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cached_property, partial
 from itertools import count, product
 from pathlib import Path
 from typing import get_args
 
 from msgspec.structs import replace as revised
 
-from trt_skin.errors import ImageError, TrtSkinError
+from trt_skin.errors import ImageError
 from trt_skin.outputs import isic, layout
-from trt_skin.outputs.identity import Links, Places, file_of, marks_of, stamp_of
+from trt_skin.outputs.identity import FormerPlaces, Places, file_of, marks_of, stamp_of
 from trt_skin.outputs.naming import HashSet, Naming, is_name
 from trt_skin.outputs.options import OutputOptions
-from trt_skin.outputs.ownership import hash_of
+from trt_skin.outputs.ownership import hash_of, hash_of_file
+from trt_skin.outputs.rows import printable
 from trt_skin.record.index import Record, identity
 from trt_skin.record.journal import KEY_BITS, NAMELESS, Brief, Files, Listed
 from trt_skin.sources.item import Input, Kind, Task
 from trt_skin.sources.listing import Listing, ManifestInput
+
+log = logging.getLogger(__name__)
 
 
 @dataclass(slots=True)
@@ -54,7 +58,7 @@ class Plan:
         self._keys = count(run_number << KEY_BITS)
         self._places = Places(listing)
         self._files = {kind: _files_of(kind, options) for kind in get_args(Kind)}
-        self._links = Links(earlier, self._places) if earlier.next_index else None
+        self._former = FormerPlaces(earlier, self._places) if earlier.next_index else None
         self._seen, self._isic_names = HashSet(), HashSet()
         self._repeats: Counter[int] = Counter()
         self._watched: dict[int, Listed] = {}
@@ -72,7 +76,7 @@ class Plan:
             else:
                 today.name = self._name(given, today, before)
                 if self._options.isic:
-                    self._check_isic(given)
+                    self._check_isic(given, before)
                 step = self._step(given, today, before) if index % shards == shard else None
             if step:
                 yield step
@@ -106,9 +110,15 @@ class Plan:
             self._repeats[known] += 1
             today.repeat = self._repeats[known]
             self._seen.add(known := identity(place, given.member, today.repeat))
-        if self._links is None:
+        if self._former is None:
             return today, None
-        return today, self._earlier.find(known) or self._links.earlier(place, given.member)
+        before = self._earlier.find(known)
+        return today, before or self._former.earlier(today, partial(self._is_same, given, today))
+
+    def _is_same(self, given: Input, today: Listed, before: Listed) -> bool:
+        """True also if `before` has no row to lose."""
+        answer = next(self._earlier.answers(before.key), None)
+        return answer is None or self._is_unchanged(given, revised(today), before, answer)
 
     def _name(self, given: Input, today: Listed, before: Listed | None) -> str:
         if before and is_name(before.name):
@@ -144,6 +154,11 @@ class Plan:
             and today.name == before.name
             and (answers[0].frame, answers[0].failed) != (None, True)
         )
+        if usable and isinstance(given.content, ImageError) and self._is_corrected(good):
+            kept = f"{given.source} cannot be read, and keeps its row for the file that you changed"
+            log.warning("%s", printable(kept))
+            self.skipped += len(good)
+            return None
         if not usable or not self._is_unchanged(given, today, before, good[-1]):
             lines = [*answers, *filter(None, [self._earlier.video(before.key)])]
             outdated = [name for line in lines for name in line.files]
@@ -191,6 +206,13 @@ class Plan:
         except (OSError, ValueError):
             return False
 
+    def _is_corrected(self, answers: list[Brief]) -> bool:
+        return any(
+            self._is_there(name) and hash_of_file(self._prefix + name) != content
+            for answer in answers
+            for name, content in answer.files.items()
+        )
+
     def _is_void(self, listed: Listed) -> bool:
         """A fault of an earlier listing, or one more mention of a file than there is today."""
         if identity(listed.path, listed.member, listed.repeat) in self._seen:
@@ -206,12 +228,12 @@ class Plan:
             wanted.append(isic.mask_path(image))
         return wanted
 
-    def _check_isic(self, given: Input) -> None:
-        if (image := self._isic_id(given)) and not self._isic_names.add(image):
-            raise TrtSkinError(
-                f"{image} is among the inputs twice, and an ISIC submission takes it once: "
-                "leave one out and run again with --overwrite"
-            )
+    def _check_isic(self, given: Input, before: Listed | None) -> None:
+        """The other input of its name may be one that is no longer listed."""
+        if image := self._isic_id(given):
+            taken = before is None and self._earlier.is_live(isic.mask_path(image))
+            if taken or not self._isic_names.add(image):
+                raise isic.DoubledImageError(image)
 
     def _isic_id(self, given: Input) -> str | None:
         try:
