@@ -24,9 +24,11 @@ from tests.runtime.pictures import (
     read_rows,
     red_of,
     save,
+    srgb_profile,
     swapped_profile,
     tree,
 )
+from tests.runtime.test_misread import jp2, zeroed
 from trt_skin import ImageError
 from trt_skin.decode import read_picture
 
@@ -125,6 +127,12 @@ WAYS = {
     "profile in the jpeg": lambda: wrapped(
         jpeg(PIXELS[..., [1, 0, 2]], icc_profile=swapped_profile())
     ),
+    "srgb's profile in the jpeg": lambda: wrapped(
+        jpeg(icc_profile=srgb_profile()), ColorSpace="ADOBERGB"
+    ),
+    "jpeg_ls called jpeg": lambda: wrapped(
+        *encaps.generate_frames(jpeg_ls().PixelData), colours="RGB"
+    ),
     "adobe marker": lambda: wrapped(jpeg()[:2] + ADOBE_YCBCR + jpeg()[2:]),
     "short adobe marker": lambda: unmarked_rgb_jpeg(b"\xff\xee\0\x0cAdobe\0\0\0\0\0"),
     "ycbcr jpeg called rgb": lambda: wrapped(jpeg(), colours="RGB"),
@@ -157,7 +165,18 @@ REFUSED = {
         lambda: dicom(TWELVE_BITS << 4, bits=16, **AS_TWELVE),
         "Bits Stored",
     ),
-    "half the scan": (lambda: wrapped(half_lost(jpeg(photo()))), "damaged"),
+    "half the scan": (lambda: wrapped(half_lost(jpeg(photo()))), "JPEG data is .* damaged"),
+    "hole in jpeg 2000 of ybr": (
+        lambda: wrapped(
+            zeroed(encoded(photo(), "JPEG2000"), 0.5, 0.7), syntax=uid.JPEG2000, colours="YBR_FULL"
+        ),
+        "damaged",
+    ),
+    "deep ybr": (lambda: dicom(TWELVE_BITS, "YBR_FULL", 12), "YBR of over 8 bits"),
+    "twelve bits in jpeg 2000's sixteen": (
+        lambda: wrapped(jp2(TWELVE_BITS), syntax=uid.JPEG2000, colours="RGB", **AS_TWELVE),
+        "no installed decoder.*pylibjpeg-openjpeg",
+    ),
     "two billion frames": (lambda: wrapped(jpeg(), NumberOfFrames=2 * 10**9), "2,000,000,000"),
     "a frame too few": (lambda: wrapped(jpeg(), NumberOfFrames=2), "number of frames"),
     "a frame too many": (lambda: wrapped(jpeg(), jpeg()), "number of frames"),

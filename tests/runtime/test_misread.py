@@ -1,11 +1,13 @@
 """Files that a plain decoder turns into another picture, or refuses for a false cause."""
 
 import io
+import os
 import pickle
 import struct
 import tarfile
 import zipfile
 import zlib
+from itertools import batched
 from pathlib import Path
 
 import cv2
@@ -86,6 +88,32 @@ def bmp_with_profile():
     return data[:10] + struct.pack("<II", 138, 124) + data[18:54] + rest + data[54:] + profile
 
 
+def calibrated_bmp():
+    data, points = encoded(ADOBE, "BMP"), (0.64, 0.33, 0.03, 0.21, 0.71, 0.08, 0.15, 0.06, 0.79)
+    colours = struct.pack("<9i3I", *(round(x * 2**30) for x in points), *[round(2.2 * 65536)] * 3)
+    return data[:10] + struct.pack("<II", 122, 108) + data[18:54] + bytes(20) + colours + data[54:]
+
+
+def gif_with_profile():
+    data = encoded(PIXELS[..., [1, 0, 2]], "GIF")
+    pieces = b"".join(bytes([len(piece), *piece]) for piece in batched(swapped_profile(), 255))
+    at = 13 + (6 << (data[10] & 7))  # after the palette
+    return data[:at] + b"!\xff\x0bICCRGBG1012" + pieces + b"\0" + data[at:]
+
+
+def jpeg_in_tiff(data, shape=PIXELS.shape, photometric=6):
+    """With tags that may be false."""
+    layout = {"shape": shape, "dtype": "u1", "rowsperstrip": shape[0]}
+    plain = tiff((iter([data]), {**layout, "photometric": "rgb", "compression": "zlib"}))
+    for tag, old, new in [(259, 8, 7), (262, 2, photometric)]:
+        plain = plain.replace(*(struct.pack("<HHIH", tag, 3, 1, value) for value in (old, new)))
+    return plain
+
+
+def full_jpeg(pixels=PIXELS, **options):
+    return encoded(pixels, "JPEG", quality=98, subsampling=0, **options)
+
+
 def jp2_with_profile():
     data, body = encoded(PIXELS[..., [1, 0, 2]], "JPEG2000"), b"colr\2\0\0" + swapped_profile()
     header, at = data.index(b"jp2h") - 4, data.index(b"colr") - 4
@@ -145,6 +173,18 @@ SAME = {
     "Adobe RGB in TIFF's EXIF": lambda: encoded(ADOBE, "TIFF", exif=exif_space(2)),
     "Adobe RGB by number": lambda: encoded(ADOBE, exif=exif_space(2)),
     "merely uncalibrated": lambda: encoded(PIXELS, exif=exif_space(0xFFFF)),
+    "primaries in BMP": calibrated_bmp,
+    "BMP with its reserved bytes in use": lambda: (
+        (data := encoded(PIXELS, "BMP"))[:6] + b"ABCD" + data[10:]
+    ),
+    "profile in GIF": gif_with_profile,
+    "profile in a TIFF's JPEG": lambda: jpeg_in_tiff(
+        full_jpeg(PIXELS[..., [1, 0, 2]], icc_profile=swapped_profile())
+    ),
+    "PNG with a long history": lambda: png(PIXELS, zTXt=b"XML\0\0" + zlib.compress(bytes(3 << 20))),
+    "cICP with only a range": lambda: png(
+        np.rint(PIXELS * (219 / 255) + 16).astype(np.uint8), cICP=bytes([2, 2, 0, 0])
+    ),
     "profile in BMP": bmp_with_profile,
     "profile in JPEG 2000": jp2_with_profile,
     "12 bits in TIFF": lambda: tiff((TWELVE_BITS, MAX_4095)),
@@ -173,6 +213,13 @@ SAME = {
 def test_the_same_picture_comes_out(way):
     difference = read_picture(SAME[way]()).pixels.astype(int) - PIXELS
     assert np.abs(difference).mean() < 1.5
+
+
+@pytest.mark.parametrize("white", [4095, 65535])
+def test_deep_grey_with_white_at_zero_is_turned_back(white):
+    stored = white - np.rint(PIXELS[..., 1] / 255 * white).astype(np.uint16)
+    data = tiff((stored, {"photometric": "miniswhite", "extratags": [(281, "H", 1, white)]}))
+    assert np.array_equal(read_picture(data).pixels[..., 0], PIXELS[..., 1])
 
 
 def test_a_jpeg_in_adobe_rgb_is_not_plain():
@@ -220,7 +267,29 @@ def cut_jpeg_in_tiff():
     return data[:4000] + b"\xff\xd9" + data[4002:]
 
 
+def grey_and_alpha(grey):
+    rows = np.dstack([grey, np.full_like(grey, 65535)]).astype(">u2")
+    stream = zlib.compress(b"".join(b"\0" + row.tobytes() for row in rows))
+    header = chunk(b"IHDR", struct.pack(">IIBB3x", *grey.shape[::-1], 16, 4))
+    return png(PIXELS)[:8] + header + chunk(b"IDAT", stream) + chunk(b"IEND", b"")
+
+
 REFUSED = {
+    "TIFF wider than its JPEG": (lambda: jpeg_in_tiff(full_jpeg(), (120, 200, 3)), "size"),
+    "TIFF taller than its JPEG": (lambda: jpeg_in_tiff(full_jpeg(), (150, 160, 3)), "size"),
+    "YCbCr that TIFF calls RGB": (lambda: jpeg_in_tiff(full_jpeg(), photometric=2), "colours"),
+    "RGB that TIFF calls YCbCr": (lambda: jpeg_in_tiff(full_jpeg(keep_rgb=True)), "colours"),
+    "hole in PackBits": (
+        lambda: zeroed(encoded(PHOTO, "TIFF", compression="packbits"), 0.3, 0.31),
+        "zeros",
+    ),
+    "picture past an AVIF's end": (lambda: encoded(PHOTO, "AVIF")[:-20], "past the file's end"),
+    "12 bits of grey with alpha": (lambda: grey_and_alpha(TWELVE_BITS[..., 0]), "grey with alpha"),
+    "PNG with too long a history": (
+        lambda: png(PIXELS, zTXt=b"XML\0\0" + zlib.compress(bytes(17 << 20))),
+        "metadata is too large",
+    ),
+    "Targa": (lambda: encoded(PIXELS, "TGA"), "of a known format"),
     "cut between scans": (
         lambda: PROGRESSIVE[: PROGRESSIVE.rindex(b"\xff\xc4")] + b"\xff\xd9",
         "scans",
@@ -310,6 +379,19 @@ def test_a_wide_black_border_is_not_taken_for_a_hole(kind, lossless):
     assert read_frame(data, 64).width == 1600
 
 
+def test_a_zeroed_sector_is_noticed_wherever_it_lies_in_a_jpeg():
+    for at in range(700, len(JPEG) - 600, 37):
+        data = JPEG[:at] + bytes(512) + JPEG[at + 512 :]
+        assert plain_jpeg(data) is None
+        with pytest.raises(ImageError, match="zeros"):
+            read_frame(data, 64)
+
+
+def test_a_plain_jpegs_own_zeros_are_no_hole():
+    data = encoded(np.full((600, 800, 3), 99, np.uint8), "JPEG", optimize=True)
+    assert bytes(512) in data and (read_frame(data, 64).frame == 99).all()
+
+
 def test_running_out_of_memory_is_not_called_damage(monkeypatch):
     def fail(*_, **__):
         raise MemoryError
@@ -317,6 +399,21 @@ def test_running_out_of_memory_is_not_called_damage(monkeypatch):
     monkeypatch.setattr("simplejpeg.decode_jpeg", fail)
     with pytest.raises(ImageError, match="not enough memory"):
         read_frame(JPEG, 64)
+
+
+@pytest.mark.skipif(not hasattr(os, "mkfifo"), reason="Windows has no such pipes")
+def test_a_pipe_is_read_unless_it_has_no_writer_or_no_end(model, tmp_path, monkeypatch):
+    monkeypatch.setattr("trt_skin.decode.read._LARGEST_PIPED", 10**6)
+    os.mkfifo(tmp_path / "a.zip")
+    source, sink = os.pipe()
+    with open(source, "rb"):
+        with open(sink, "wb") as file:
+            file.write(encoded(PIXELS))
+        silent, endless, piped = model.stream(
+            [tmp_path / "a.zip", "/dev/zero", f"/dev/fd/{source}"]
+        )
+    assert "gives nothing" in silent.error and "over 1 MB" in endless.error
+    assert piped.width == 160
 
 
 def zipped(content):

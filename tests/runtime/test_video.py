@@ -80,6 +80,11 @@ def test_a_videos_colours_are_converted(tmp_path, way):
     assert_shows(write(tmp_path / "a.mp4", [make()], **settings))
 
 
+def test_the_containers_colours_count_where_the_codec_states_none(tmp_path):
+    settings = {**HDR, "color_trc": 18, "pix_fmt": "yuv422p10le"}
+    assert_shows(write(tmp_path / "a.mov", [hlg()], "prores_ks", **settings))
+
+
 @pytest.mark.parametrize("mirrored", [False, True])
 @pytest.mark.parametrize("turns", range(4))
 def test_a_video_is_shown_as_its_display_matrix_says(tmp_path, turns, mirrored):
@@ -101,6 +106,55 @@ def frames(path):
     ]
 
 
+def panning(count):
+    scene = photo(200, 120)
+    noise = np.random.default_rng(0).integers(0, 9, (count, 120, 160, 1), "u1")
+    return [scene[:, at : at + 160] + noise[at] for at in range(count)]
+
+
+def packets_of(path):
+    with av.open(path) as container:
+        return [(packet.pos, packet.size) for packet in container.demux() if packet.size]
+
+
+@pytest.mark.parametrize("codec", ["libx264", "mpeg4", "libvpx-vp9"])
+def test_threads_miss_no_damage_in_the_last_packets(tmp_path, monkeypatch, codec):
+    path = write(tmp_path / "a.mp4", panning(14), codec)
+    data, noticed = path.read_bytes(), 0
+    for start, size in packets_of(path)[-4:]:
+        for at in (start, start + size // 2):
+            save(path, data[:at] + np.random.default_rng(0).bytes(40) + data[at + 40 :])
+            lost = []
+            for threads in ("1", "4"):
+                monkeypatch.setenv("TRT_SKIN_THREADS", threads)
+                lost.append([frame is None for frame in frames(path)])
+            assert lost[0] == lost[1]
+            noticed += any(lost[0])
+    assert noticed
+
+
+@pytest.mark.parametrize(
+    ("codec", "ending"), [("libvpx-vp9", "webm"), ("wmv2", "wmv"), ("msmpeg4", "avi")]
+)
+def test_a_packet_that_ends_in_zeros_is_not_scored(tmp_path, codec, ending):
+    path = write(tmp_path / f"a.{ending}", panning(3), codec)
+    data = path.read_bytes()
+    with av.open(path) as container:
+        end = data.index(bytes(next(container.demux()))[-16:]) + 16
+    assert all(frame is not None for frame in frames(path))
+    found = frames(save(path, data[: end - 512] + bytes(512) + data[end:]))
+    assert found and all(frame is None for frame in found)
+
+
+@pytest.mark.parametrize("ending", ["ts", "m2ts"])
+def test_a_cut_transport_stream_scores_no_part_of_a_still(tmp_path, ending):
+    path = write(tmp_path / f"a.{ending}", panning(14), "libx265")
+    sound, (start, size) = frames(path), packets_of(path)[10]
+    found = frames(save(path, path.read_bytes()[: start + size // 2 | 1]))
+    assert np.array_equal(found[:10], sound[:10])
+    assert found[10:] and all(frame is None for frame in found[10:])
+
+
 @pytest.mark.parametrize("where", ["inside", "across"])
 @pytest.mark.parametrize(
     ("codec", "ending"),
@@ -113,13 +167,9 @@ def test_a_hole_gives_errors_and_every_other_still_is_sound(
     tmp_path, monkeypatch, codec, ending, where
 ):
     monkeypatch.setenv("TRT_SKIN_THREADS", "4")
-    scene, noise = photo(200, 120), np.random.default_rng(0).integers(0, 9, (30, 120, 160, 1), "u1")
-    stills = [scene[:, at : at + 160] + noise[at] for at in range(30)]
     layout = {"pix_fmt": "yuvj420p", "color_range": 2} if codec == "mjpeg" else {}
-    path = write(tmp_path / f"a.{ending}", stills, codec, **layout)
-    sound, data = frames(path), bytearray(path.read_bytes())
-    with av.open(path) as container:
-        packets = [(packet.pos, packet.size) for packet in container.demux()]
+    path = write(tmp_path / f"a.{ending}", panning(30), codec, **layout)
+    sound, data, packets = frames(path), bytearray(path.read_bytes()), packets_of(path)
     start = packets[11][0] + packets[11][1] // 2
     end = start + 400 if where == "inside" else packets[14][0] + packets[14][1] // 2
     data[start:end] = bytes(end - start)

@@ -15,6 +15,7 @@ from numpy.typing import NDArray
 
 from trt_skin.decode import budget, containers, jpeg, metadata, photos
 from trt_skin.decode.arrays import eight_bits, white_level
+from trt_skin.decode.failures import decoding
 from trt_skin.decode.formats import format_of
 from trt_skin.decode.picture import FULL_SIZE, Fit, Raster, Spacing, check_size
 from trt_skin.errors import ImageError, needs_extra
@@ -182,6 +183,7 @@ class DicomImage:
     def _decode(self, data: bytes, fit: Fit) -> Raster:
         """Where a compressed frame has fewer bits than the tags say, its own count holds."""
         kind, samples, bits = self._kind(data[:16]), self._samples, self._bits
+        syntax = self._syntax
         photograph = self._colours in ("RGB", "MONOCHROME2") or self._colours.startswith("YBR")
         if kind == "JPEG":
             header = jpeg.read_header(data)
@@ -191,19 +193,24 @@ class DicomImage:
             if not data.rstrip(b"\0\xff").endswith(b"\xd9"):
                 raise EOFError
             samples, bits = len(header.components) // 3, min(bits, header.bits)
+            syntax = uid.JPEGLSNearLossless if header.kind == jpeg.LS else syntax
         elif kind:
             self._check_size(*photos.size_of(io.BytesIO(data), kind))
             if kind == "PNG" or (photograph and self._is_usual_jpeg2000(data)):
                 return photos.from_file(io.BytesIO(data), kind, fit)
+            containers.check_holes(io.BytesIO(data), kind, math.prod(self._size))
             samples, stated, _ = containers.jpeg2000_samples(data)
             bits = min(bits, stated)
+            syntax = syntax if syntax in uid.JPEG2000TransferSyntaxes else uid.JPEG2000
         elif self._encapsulated and self._syntax == uid.RLELossless:
             spare = _run_length_size(data) - math.prod(self._size)
             if spare >= min(self._size):  # less is padding
                 raise _disagreement("Rows and Columns")
         if samples != self._samples:
             raise _disagreement("Samples per Pixel")
-        return self._from_values(self._by_pydicom(data), bits, fit)
+        if self._colours.startswith("YBR_FULL") and self.dataset.BitsAllocated > 8:
+            raise ImageError("DICOM in YBR of over 8 bits is not supported: export it as RGB")
+        return self._from_values(self._by_pydicom(data, syntax), bits, fit)
 
     def _check_size(self, width: int, height: int) -> None:
         if (width, height) != self._size:
@@ -217,13 +224,17 @@ class DicomImage:
             data = jpeg.as_rgb_inside(data)
         if header.kind == jpeg.LOSSLESS:  # whose components libjpeg never converts
             data = jpeg.as_rgb_inside(jpeg.tidied(data, header, colour_markers=False))
-        values = jpeg.decode(data, header, fit)
+        with decoding("embedded JPEG"):  # libjpeg's complaints quote no tag
+            values = jpeg.decode(data, header, fit)
         if header.kind == jpeg.LOSSLESS and coloured and self._colours.startswith("YBR"):
             values = pixels.convert_color_space(values, "YBR_FULL", "RGB")
         if not coloured and self._colours in ("MONOCHROME1", "PALETTE COLOR"):
             return self._from_values(values[..., 0], 8, fit)
         exif = metadata.parse_exif(header.info.get("exif"))
-        return Raster(values, *self._size, metadata.conversion_of(header.info, exif))
+        to_srgb = metadata.conversion_of(header.info, exif)
+        if "icc_profile" in header.info:  # even sRGB's comes before the tags
+            to_srgb = to_srgb or np.copy
+        return Raster(values, *self._size, to_srgb)
 
     def _is_usual_jpeg2000(self, data: bytes) -> bool:
         """Whether it means inside DICOM what it would mean as a file."""
@@ -232,8 +243,7 @@ class DicomImage:
         is_rgb = transformed or "YBR_FULL" not in self._colours
         return is_rgb and not signed and bits <= self._bits
 
-    def _by_pydicom(self, data: bytes) -> NDArray[Any]:
-        syntax = self._syntax
+    def _by_pydicom(self, data: bytes, syntax: uid.UID) -> NDArray[Any]:
         if not self._encapsulated:
             syntax = uid.ExplicitVRBigEndian if self._order == ">" else uid.ExplicitVRLittleEndian
         elif syntax == uid.UID("1.2.840.10008.1.2.1.98"):  # uncompressed, though in fragments
@@ -363,10 +373,13 @@ def _check_decoder(syntax: uid.UID, data: bytes) -> None:
         raise ImageError(f"the DICOM file's compression is not supported: {advice}") from None
     if syntax in uid.JPEG2000TransferSyntaxes:
         package = "pylibjpeg pylibjpeg-openjpeg"
+        samples, bits, _ = containers.jpeg2000_samples(data)
+        if samples > 1 and bits > 8:
+            plugins.discard("pillow")  # which has no such mode
+    elif syntax in uid.JPEGLSTransferSyntaxes:
+        package = "pyjpegls"
     else:
-        package = (
-            "pyjpegls" if syntax in uid.JPEGLSTransferSyntaxes else "pylibjpeg pylibjpeg-libjpeg"
-        )
+        package = "pylibjpeg pylibjpeg-libjpeg"
     if syntax in uid.JPEGTransferSyntaxes:
         if format_of(data[:16]) != "JPEG":
             raise EOFError

@@ -14,7 +14,7 @@ _MARKS = {
     "PNG": rb"\x89PNG",
     "RAW": rb"II\*\x00.{4}CR\x02|II(?:R[OS]|U\x00)|MMOR|FUJIFILMCCD|.{4}ftypcrx |.{6}HEAPCCDR|FOVb",
     "TIFF": rb"II[*+]\x00|MM\x00[*+]",
-    "BMP": rb"BM.{4}\x00{4}",
+    "BMP": rb"BM.{12}[\x0c\x10\x28\x34\x38\x40\x6c\x7c]\x00{3}",
     "WEBP": rb"RIFF.{4}WEBP",
     "AVIF": rb".{4}ftyp(?:.{4}){0,6}?avi[fs]",
     "HEIF": rb".{4}ftyp(?:hei[cxms]|hev[cx]|mif1|msf1)",
@@ -78,4 +78,7 @@ def why_unknown(head: bytes) -> str:
         )
     if name := next((name for name, mark in _OTHERS.items() if re.match(mark, head)), None):
         return _NOT_SUPPORTED.format(name)
-    return "the file is not an image: expected JPEG, PNG, TIFF, BMP, WebP, AVIF, HEIC or DICOM"
+    return (
+        "the file is not an image of a known format: "
+        "expected JPEG, PNG, TIFF, BMP, WebP, AVIF, HEIC or DICOM"
+    )

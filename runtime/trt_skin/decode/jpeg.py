@@ -15,11 +15,12 @@ from trt_skin.decode import budget, colour, metadata
 from trt_skin.decode.picture import FULL_SIZE, Fit, Pixels, Raster, check_size
 from trt_skin.errors import ImageError
 
-_END, _SCAN, _JFIF, _EXIF, _ICC, _ADOBE = 0xD9, 0xDA, 0xE0, 0xE1, 0xE2, 0xEE
+_HUFFMAN, _END, _SCAN, _JFIF, _EXIF, _ICC, _ADOBE = 0xC4, 0xD9, 0xDA, 0xE0, 0xE1, 0xE2, 0xEE
 _BASELINE, _EXTENDED, _PROGRESSIVE, LOSSLESS = 0xC0, 0xC1, 0xC2, 0xC3
+LS = 0xF7
 _SEQUENTIAL_KINDS = (_BASELINE, _EXTENDED, 0xC9)  # the last, and 0xCA, have arithmetic coding
 _PROGRESSIVE_KINDS = (_PROGRESSIVE, 0xCA)
-_KINDS = {*range(0xC0, 0xD0), 0xF7} - {0xC4, 0xC8, 0xCC}  # the markers that state the size
+_KINDS = {*range(0xC0, 0xD0), LS} - {0xC4, 0xC8, 0xCC}  # the markers that state the size
 _MARKER = re.compile(rb"\xff[^\x00\x01\xd0-\xd8\xff]")  # but those that have no segment after them
 _LARGEST_HEADER = 32 << 20
 _MOST_SEGMENTS = 10_000
@@ -29,12 +30,14 @@ _LARGEST_PLAIN = 64_000_000  # pixels
 # What libjpeg says when pixels are lost.
 _LOST_PIXELS = ("premature end", "bad huffman", "bad arithmetic", "instead of rst", "progression")
 _LEFT_OVER = re.compile(r"(\d+) extraneous bytes before marker 0x(..)")
+_HOLE = bytes(256)
 _FEW_BYTES = 16  # some cameras leave so many after their last pixel
 
 
 @dataclass(slots=True)
 class Header:
     kind: int = 0
+    length: int = 0  # up to the first scan's pixels
     bits: int = 0
     width: int = 0
     height: int = 0
@@ -47,6 +50,13 @@ class Header:
     @property
     def subsampled(self) -> bool:
         return len(set(self.components[1::3])) > 1
+
+    @property
+    def is_rgb(self) -> bool | None:
+        """Whether three components are RGB and not YCbCr, as libjpeg decides it. None if unsaid."""
+        if "adobe_transform" in self.info:
+            return bool(self.info["adobe_transform"] == b"\0")
+        return False if self.marked else self.components[::3] == b"RGB" or None
 
     @property
     def readable(self) -> bool:
@@ -72,7 +82,7 @@ def read_header(data: bytes) -> Header:
         elif marker == _ICC and body.startswith(b"ICC_PROFILE\0"):
             profile.append(body)
         elif marker == _SCAN and header.components and body:
-            whole = 3 * body[0] == len(header.components)
+            header.length, whole = end, 3 * body[0] == len(header.components)
             header.one_scan = whole and header.kind not in _PROGRESSIVE_KINDS
             if profile:
                 header.info["icc_profile"] = b"".join(part[14:] for part in sorted(profile))
@@ -112,6 +122,7 @@ def is_plain(data: bytes) -> bool:
         and metadata.orientation_of(header.info, exif) == 1
         and metadata.conversion_of(header.info, exif) is None
         and (header.one_scan or _has_every_scan(data, header))
+        and not _has_hole(data, header)
     )
 
 
@@ -143,10 +154,12 @@ def decode(data: bytes, header: Header, fit: Fit = FULL_SIZE) -> Pixels:
     """RGB pixels, perhaps fewer than the header's, if `fit` allows."""
     if not header.readable:
         kind = f"{header.bits}-bit JPEG" if header.bits != 8 else "hierarchical JPEG"
-        kind = "JPEG-LS" if header.kind == 0xF7 else kind
+        kind = "JPEG-LS" if header.kind == LS else kind
         raise ImageError(f"{kind} is not supported: export the image as PNG or as an 8-bit JPEG")
     if not (header.one_scan or _has_every_scan(data, header)):
         raise ValueError("some of its scans are missing")
+    if _has_hole(data, header):
+        raise ValueError("part of it is zeros")
     scale = _scale(header, fit)
     pixels, complaint = _strictly(data, header, scale)
     if complaint:
@@ -247,6 +260,28 @@ def _check_left_over(data: bytes, complaint: str) -> None:
         if not varied and zeros <= count + _FEW_BYTES:
             return
     raise ValueError(f"{count} bytes of its pixels are out of place")
+
+
+def _has_hole(data: bytes, header: Header) -> bool:
+    """Zeros decode without complaint if they happen to give as many blocks as they replaced.
+
+    They are sound only where zero is the code for "end of block", as in a table made for a
+    plain picture.
+    """
+    simple = header.one_scan and header.kind in (_BASELINE, _EXTENDED)
+    if not simple or data.find(_HOLE, header.length) < 0:
+        return False
+    after = _MARKER.search(data, header.length)
+    end = after.start() if after else len(data)
+    if _HOLE not in data[header.length : end].rstrip(b"\0\xff"):  # at the end, they are padding
+        return False
+    for marker, start, end in _segments(data[: header.length]):
+        tables = data[start + 4 : end] if marker == _HUFFMAN else b""
+        while len(tables) > 17:  # its class, the count of codes of each length, and their symbols
+            if tables[0] >> 4 and tables[17]:
+                return True
+            tables = tables[17 + sum(tables[1:17]) :]
+    return False
 
 
 def _has_grey_blocks(pixels: Pixels, scale: int) -> bool:

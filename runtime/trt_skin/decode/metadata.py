@@ -12,7 +12,8 @@ from trt_skin.decode.picture import Conversion
 
 # Pillow's `info`, to which our own readers add what it passes over: "codes", for the primaries and
 # the transfer of ITU-T H.273; "narrow", for television's range; "colour_space", for DICOM's name of
-# one; "bits", for a sample's size; and "white", for the largest value that a sample can have.
+# one; "bits", for a sample's size; "white", for the largest value that a sample can have; and
+# "white_is_zero", for TIFF's inverted grey.
 Info = Mapping[Any, Any]
 
 _Tag = ExifTags.Base
@@ -25,7 +26,7 @@ def conversion_of(info: Info, exif: Image.Exif | None) -> Conversion | None:
     codes = info.get("codes")
     if nclx := info.get("nclx_profile"):
         codes = codes or (nclx["color_primaries"], nclx["transfer_characteristics"])
-    if codes and codes != (2, 2):  # which means "unspecified"
+    if codes and (codes != (2, 2) or info.get("narrow")):  # 2 means "unspecified"
         to_srgb = colour.from_codes(*codes)
         return colour.from_narrow_range(to_srgb) if info.get("narrow") else to_srgb
     if profile := info.get("icc_profile"):

@@ -13,10 +13,18 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageFile
 
-from trt_skin.decode import budget, colour, containers, metadata
+from trt_skin.decode import boxes, budget, colour, containers, metadata, png
 from trt_skin.decode.arrays import as_rgb, eight_bits, white_level
 from trt_skin.decode.metadata import Info
-from trt_skin.decode.picture import FEW_PIXELS, MAX_PIXELS, Fit, Pixels, Raster, check_size
+from trt_skin.decode.picture import (
+    FEW_PIXELS,
+    MAX_PIXELS,
+    Conversion,
+    Fit,
+    Pixels,
+    Raster,
+    check_size,
+)
 from trt_skin.errors import ImageError, needs_extra
 
 # For each format: Pillow's plug-in, and the most bytes that it takes for a pixel while it decodes.
@@ -32,14 +40,16 @@ _FORMATS = {
     "PPM": ("Ppm", 4),
 }
 _HEADER_READERS = {
-    "PNG": containers.read_png,
-    "AVIF": containers.read_heif,
-    "HEIF": containers.read_heif,
+    "PNG": png.read_header,
+    "AVIF": boxes.read_heif,
+    "HEIF": boxes.read_heif,
     "JPEG2000": containers.read_jp2,
     "BMP": containers.read_bmp,
+    "GIF": containers.read_gif,
 }
 _ROW_BYTES = 8  # Pillow's pointer to each row
 _BAND_PIXELS = 1 << 20
+_LARGEST_TEXT = 16 << 20
 
 Rows = Callable[[int, int], NDArray[Any]]  # from a first row and an end to [rows, width, channels]
 
@@ -61,19 +71,22 @@ def from_file(file: IO[bytes], kind: str, fit: Fit) -> Raster:
         if kind == "TIFF":
             from trt_skin.decode.tiff import check_strips
 
-            check_strips(file, image.tag_v2)
+            info = {**check_strips(file, image.tag_v2), **info}
         containers.check_holes(file, kind, width * height)
         tags = _exif(image) if kind == "TIFF" else None  # loading turns a TIFF, and drops its file
         to_srgb = metadata.conversion_of({**image.info, **info}, tags) if tags else None
         image.load()
         if kind == "PNG" and not _rows(image, image.height - 1, image.height, raw=True).any():
-            containers.check_png_rows(file)
+            png.check_rows(file)
         rows = partial(_rows, image)
         # Pillow keeps the upper 8 of 16 bits, which is too few if the picture does not fill them.
         if deep and _brightest(image) < 64:
             rows = partial(_deep_rows, image, _lower_bytes(file, kind))
         elif info.get("bits") == 16 and image.mode in ("RGB", "RGBA"):
             white_level(_brightest(image) << 8)  # which refuses such a picture
+        # Pillow inverts grey only of up to 8 bits.
+        if info.get("white_is_zero") and image.mode.startswith("I;16"):
+            rows = partial(_inverted_rows, image, info["white"] or 65535)
         return _raster(image, rows, info, fit, to_srgb)
 
 
@@ -156,11 +169,15 @@ def _register(kind: str) -> None:
         with needs_extra("heic"):
             import pi_heif
         pi_heif.register_heif_opener()
-    else:
-        import_module(f"PIL.{_FORMATS[kind][0]}ImagePlugin")
+        return
+    plugin: Any = import_module(f"PIL.{_FORMATS[kind][0]}ImagePlugin")
+    if kind == "PNG":  # an editor's history in XMP outgrows Pillow's 1 MiB
+        plugin.MAX_TEXT_CHUNK = max(plugin.MAX_TEXT_CHUNK, _LARGEST_TEXT)
 
 
-def _raster(image: Image.Image, rows: Rows, info: Info, fit: Fit, to_srgb: Any = None) -> Raster:
+def _raster(
+    image: Image.Image, rows: Rows, info: Info, fit: Fit, to_srgb: Conversion | None = None
+) -> Raster:
     info, exif = {**image.info, **info}, _exif(image)
     to_srgb = to_srgb or metadata.conversion_of(info, exif)
     pixels = in_bands(rows, *image.size, fit, info.get("white"))
@@ -187,6 +204,10 @@ def _rows(image: Image.Image, top: int, end: int, raw: bool = False) -> NDArray[
     return values.astype(np.uint16) if (band.mode, image.format) == ("I", "PPM") else values
 
 
+def _inverted_rows(image: Image.Image, black: int, top: int, end: int) -> NDArray[Any]:
+    return black - _rows(image, top, end).clip(max=black)
+
+
 def _raw_mode(tile: Any) -> str:
     return str(tile.args if isinstance(tile.args, str) else tile.args[0] if tile.args else "")
 
@@ -205,6 +226,10 @@ def _lower_bytes(file: IO[bytes], kind: str) -> Image.Image:
     ):
         raise ImageError(  # libtiff's planes are unpacked in one byte order, whatever is asked
             "TIFF with compressed planes of 10 to 14 bits is not supported: export it as 8-bit RGB"
+        )
+    if _raw_mode(image.tile[0]).startswith("LA"):  # which Pillow has in one byte order only
+        raise ImageError(
+            "grey with alpha of 10 to 14 bits is not supported: export it as 8-bit RGB"
         )
     opposite = {"B": "L", "L": "B", "N": "B" if sys.byteorder == "little" else "L"}
     for at, tile in enumerate(image.tile):

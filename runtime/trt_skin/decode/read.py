@@ -1,11 +1,10 @@
-"""Choosing the decoder for a source, and naming the cause when it fails."""
+"""Choosing the decoder for a source."""
 
-import errno
 import io
 import os
-import re
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+import stat
+from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from typing import IO, TYPE_CHECKING, Any
 
@@ -16,9 +15,10 @@ from PIL import Image
 
 from trt_skin.decode import budget, jpeg, photos
 from trt_skin.decode.arrays import from_array
+from trt_skin.decode.failures import OUT_OF_MEMORY, decoding, unreadable
 from trt_skin.decode.formats import HEAD_SIZE, RAW_FILE, format_of, why_unknown
-from trt_skin.decode.picture import FEW_PIXELS, TOO_LARGE, Fit, Picture, Raster, Spacing, Undecoded
-from trt_skin.errors import ImageError, TrtSkinError
+from trt_skin.decode.picture import FEW_PIXELS, Fit, Picture, Raster, Spacing, Undecoded
+from trt_skin.errors import ImageError
 
 if TYPE_CHECKING:
     from trt_skin.decode.dicom import DicomImage
@@ -27,12 +27,8 @@ type ImageSource = str | os.PathLike[str] | bytes | IO[bytes] | NDArray[Any] | I
 
 _FILES = (str, os.PathLike, bytes, Undecoded)
 READ_AT_ONCE = 32 << 20  # a larger file shows its header before the rest is read
-# How OpenCV, libjpeg, libavif, libheif and Pillow's own decoders put it.
-_NO_MEMORY = re.compile(
-    r"(?i)(insufficient|out of) memory|allocating \d+ bytes failed|decoder error -9"
-)
-_NOT_THE_DATA = (errno.EACCES, errno.EIO, errno.EMFILE, errno.ENOENT, errno.ENOSPC)
-_OUT_OF_MEMORY = "there is not enough memory for the image: free some, or shrink the image first"
+_LARGEST_PIPED = 256_000_000
+_NO_WAIT = getattr(os, "O_NONBLOCK", 0)  # Windows has none
 
 
 @dataclass(frozen=True, slots=True)
@@ -80,7 +76,7 @@ def read_frame(
         if keep_picture and complete and raster.width * raster.height <= FEW_PIXELS:
             whole = _picture(replace(raster, pixels=raster.pixels.copy()), Fit(), b"")
     except (MemoryError, cv2.error) as error:  # OpenCV fails on sound pixels for no other cause
-        raise ImageError(_OUT_OF_MEMORY) from error
+        raise ImageError(OUT_OF_MEMORY) from error
     return Decoded(small.pixels, small.width, small.height, small.spacing, whole)
 
 
@@ -90,7 +86,7 @@ def read_picture(source: ImageSource, *, bgr: bool = False, longest: int | None 
     try:
         return _picture(_read(source, fit, bgr), fit, source)
     except (MemoryError, cv2.error) as error:  # OpenCV fails on sound pixels for no other cause
-        raise ImageError(_OUT_OF_MEMORY) from error
+        raise ImageError(OUT_OF_MEMORY) from error
 
 
 def plain_jpeg(source: ImageSource) -> bytes | None:
@@ -140,49 +136,31 @@ def dicom_frames_in(source: str | os.PathLike[str] | bytes) -> list[DicomFrame] 
 def open_file(path: str | os.PathLike[str], lazily: bool = False) -> IO[bytes]:
     try:
         if not lazily:
-            with open(path, "rb", buffering=0) as file:
-                if os.fstat(file.fileno()).st_size <= READ_AT_ONCE:
+            with open(path, "rb", buffering=0, opener=_without_waiting) as file:
+                status = os.fstat(file.fileno())
+                if not stat.S_ISREG(status.st_mode):
+                    return io.BytesIO(_drained(file))
+                if status.st_size <= READ_AT_ONCE:
                     return io.BytesIO(file.readall())
         return _File(io.FileIO(path))
     except (OSError, ValueError) as error:
         raise unreadable(error) from error
 
 
-def unreadable(error: Exception) -> ImageError:
-    cause = getattr(error, "strerror", None) or error
-    return ImageError(f"the file cannot be opened ({cause}): check its path and permissions")
+def _without_waiting(path: str, flags: int) -> int:
+    """A pipe that nothing writes to would keep its reader for good, whatever signal came."""
+    return os.open(path, flags | _NO_WAIT)
 
 
-@contextmanager
-def decoding(kind: str) -> Iterator[None]:
-    """Decoders fail on damaged data with every kind of exception. Make each an `ImageError`."""
-    try:
-        yield
-    except ImageError:
-        raise
-    except Image.DecompressionBombError as error:
-        raise ImageError(TOO_LARGE) from error
-    except TrtSkinError as error:
-        raise ImageError(f"cannot read {kind}: {error}") from error
-    except Exception as error:
-        if isinstance(error, MemoryError) or _NO_MEMORY.search(str(error)):
-            raise ImageError(_OUT_OF_MEMORY) from error
-        if isinstance(error, OSError) and error.errno in _NOT_THE_DATA:
-            raise ImageError(f"the {kind} data cannot be read ({error.strerror})") from error
-        # pydicom quotes the values that it stumbles on, and those may identify a patient.
-        cause = (
-            ""
-            if kind == "DICOM"
-            else " ".join(str(getattr(error, "strerror", "") or error).split())
-        )
-        cause = cause or type(error).__name__
-        if kind in ("HEIF", "BMP") and re.search("(?i)unsupported|no decoding plugin", cause):
-            raise ImageError(
-                f"this kind of {kind} is not supported ({cause}): export it as JPEG or PNG"
-            ) from error
-        raise ImageError(
-            f"the {kind} data is truncated or damaged ({cause}): copy or export it again"
-        ) from error
+def _drained(pipe: io.FileIO) -> bytes:
+    """It states no size, and a device such as /dev/zero never ends."""
+    if _NO_WAIT:
+        os.set_blocking(pipe.fileno(), True)
+    data = io.BufferedReader(pipe).read(_LARGEST_PIPED + 1)
+    if not 0 < len(data) <= _LARGEST_PIPED:
+        amount = f"over {_LARGEST_PIPED // 10**6} MB" if data else "nothing"
+        raise ImageError(f"the pipe or device gives {amount}: save the image as a file")
+    return data
 
 
 def _picture(raster: Raster, fit: Fit, source: Any) -> Picture:

@@ -1,6 +1,7 @@
 """Finding the picture in a TIFF, whose first page may be a thumbnail or one colour of three."""
 
 import io
+import math
 import re
 import zlib
 from itertools import islice
@@ -15,11 +16,12 @@ from trt_skin.errors import ImageError
 
 _SUBFILE_TYPE, _OLD_SUBFILE_TYPE = 254, 255
 _MAX_SAMPLE, _S_MAX_SAMPLE, _DNG_VERSION = 281, 341, 50706
-_GREY, _SENSOR = (0, 1), (32803, 34892)  # photometric interpretations
-_JPEG, _DEFLATE = 7, (8, 32946)
+_GREY, _YCBCR, _SENSOR = (0, 1), 6, (32803, 34892)  # photometric interpretations
+_JPEG, _DEFLATE, _PACKBITS = 7, (8, 32946), 32773
+_PACKED_HOLE = bytes(512)  # PackBits would have made a run of these
 _BLOCK = 1 << 14  # inflates to 16 MB at most
 # None, fax, LZW, JPEG, Deflate, PackBits, LZMA and Zstandard: what Pillow's wheels decode.
-_COMPRESSIONS = (1, 2, 3, 4, 5, 6, _JPEG, 8, 32771, 32773, 32946, 34925, 50000)
+_COMPRESSIONS = (1, 2, 3, 4, 5, 6, _JPEG, *_DEFLATE, 32771, _PACKBITS, 34925, 50000)
 _MOST_PAGES = 8  # that are looked at
 _LARGEST_THUMBNAIL = 320  # pixels on a side, of one that is not marked
 _CHANNELS = re.compile(r'^channels=(\d+)|SizeC="(\d+)"', re.MULTILINE)  # ImageJ's, and OME's
@@ -53,34 +55,63 @@ def open_tiff(file: IO[bytes]) -> tuple[tiff.TiffImageFile, Info]:
         raise ImageError(f"TIFF with {_samples(page)} is not supported: {_ADVICE}") from error
     if image.mode == "P" and image.palette and max(page[tiff.COLORMAP]) < 256:
         image.palette.palette = bytes(page[tiff.COLORMAP])  # 8 bits where 16 belong
-    return image, {"white": _white(page)}
+    return image, {"white": _white(page), "white_is_zero": _colours(page) == 0}
 
 
-def check_strips(file: IO[bytes], page: Page) -> None:
-    """libtiff only warns of damaged JPEG and skips Deflate's checksum. Lost strips stay black."""
+def check_strips(file: IO[bytes], page: Page) -> Info:
+    """libtiff only warns of damaged JPEG and skips Deflate's checksum. Lost strips stay black.
+
+    Returns the profile of a JPEG inside, which libtiff passes over.
+    """
     tiled = tiff.TILEOFFSETS in page
     starts = _values(page, tiff.TILEOFFSETS if tiled else tiff.STRIPOFFSETS)
     lengths = _values(page, tiff.TILEBYTECOUNTS if tiled else tiff.STRIPBYTECOUNTS)
-    height = page[tiff.IMAGELENGTH]
+    height, compression = page[tiff.IMAGELENGTH], page.get(tiff.COMPRESSION)
     if not tiled and len(starts) * page.get(tiff.ROWSPERSTRIP, height) < height:
         raise ValueError("some of its strips are missing")
-    if page.get(tiff.COMPRESSION) not in (_JPEG, *_DEFLATE):
-        return
-    size = file.seek(0, io.SEEK_END)
-    if sum(lengths) > size:
+    if compression not in (_JPEG, _PACKBITS, *_DEFLATE):
+        return {}
+    if sum(lengths) > file.seek(0, io.SEEK_END):
         raise ValueError("its strips are longer than the file")
-    tables = page.get(tiff.JPEGTABLES, b"\xff\xd8\xff\xd9")[:-2]
-    for start, length in zip(starts, lengths, strict=True):
+    profile = None
+    for number, (start, length) in enumerate(zip(starts, lengths, strict=True)):
         file.seek(start)
-        if page[tiff.COMPRESSION] in _DEFLATE:
-            _check_deflated(file.read(length))
-            continue
-        data = tables + file.read(length)[2:]
-        header = jpeg.read_header(data)
-        if header.width * header.height > 4 * max(page[tiff.IMAGEWIDTH] * height, 1 << 20):
-            raise ValueError("a strip is larger than the picture")
-        if not jpeg.is_whole(data):
-            raise ValueError("part of a JPEG strip is lost")
+        data = file.read(length)
+        if compression == _JPEG:
+            profile = _check_jpeg(data, page, number).info.get("icc_profile", profile)
+        elif compression in _DEFLATE:
+            _check_deflated(data)
+        elif _PACKED_HOLE in data.rstrip(b"\0"):
+            raise ValueError("part of it is zeros")
+    return {"icc_profile": profile} if profile else {}
+
+
+def _check_jpeg(strip: bytes, page: Page, number: int) -> jpeg.Header:
+    """libtiff goes by the tags alone, whatever the JPEG says of its size and its components."""
+    data = page.get(tiff.JPEGTABLES, b"\xff\xd8\xff\xd9")[:-2] + strip[2:]
+    header = jpeg.read_header(data)
+    if header.width * header.height > 4 * max(math.prod(_size(page)), 1 << 20):
+        raise ValueError("a strip is larger than the picture")
+    # Colours that lie in planes of their own may be subsampled.
+    whole = number == 0 or page.get(tiff.PLANAR_CONFIGURATION, 1) == 1
+    width, height = _shown_size(page, number)
+    too_small = whole and (header.width < width or header.height < height)
+    coloured = len(header.components) == 9
+    if too_small or (coloured and header.is_rgb not in (None, _colours(page) != _YCBCR)):
+        tags = "size" if too_small else "colours"
+        raise ImageError(f"the TIFF's tags ({tags}) disagree with its JPEG: export it again")
+    if not jpeg.is_whole(data):
+        raise ValueError("part of a JPEG strip is lost")
+    return header
+
+
+def _shown_size(page: Page, number: int) -> tuple[int, int]:
+    """Of a strip or a tile, without what lies past the picture's edge."""
+    width, height = _size(page)
+    across = page.get(tiff.TILEWIDTH, width)
+    down = page.get(tiff.TILELENGTH) or page.get(tiff.ROWSPERSTRIP, height)
+    row, column = divmod(number, math.ceil(width / across))
+    return min(across, width - column * across), min(down, height - row * down)
 
 
 def _check_deflated(data: bytes) -> None:

@@ -27,11 +27,13 @@ _REORDERING = 16  # the most stills that a codec may show out of their order
 _LONGEST_HOLE = 100_000  # stills
 _TIMEOUT = 10  # seconds of silence from a camera
 # A run of zeros that no sound packet has. Some decoders take any bytes at all for pixels.
+_UNPADDED = ("vp8", "vp9", "wmv1", "wmv2", "msmpeg4v2", "msmpeg4v3")
 _ZEROS = {
     **dict.fromkeys(("h264", "hevc", "mpeg4", "mpeg2video", "vc1"), bytes(64)),
-    **dict.fromkeys(("vp8", "vp9", "av1", "wmv2", "wmv3"), bytes(500)),
+    **dict.fromkeys((*_UNPADDED, "av1", "wmv3"), bytes(500)),
 }
-_HDR = (16, 18)
+_TRANSPORT_UNITS = (188, 192, 204)  # bytes
+_UNSPECIFIED, _HDR = 2, (16, 18)  # in ITU-T H.273
 # FFmpeg's quick conversion is a level or two too dark. With 16 bits, full chroma can lose green.
 _FLAGS = {
     "rgb24": Interpolation.AREA | Interpolation.ACCURATE_RND | Interpolation.FULL_CHR_H_INT,
@@ -112,7 +114,10 @@ class Video:
         self._ledger = _Ledger(self._step)
         self._decoder = decoder = stream.codec_context
         decoder.copy_opaque = True
-        decoder.thread_type, decoder.thread_count = "FRAME", threads
+        # One of H.264's threads may hand a still out before another has flagged its damage.
+        self.threads = 1 if decoder.name == "h264" else threads
+        decoder.thread_type, decoder.thread_count = "FRAME", self.threads
+        self._stated_colours = decoder.color_primaries, decoder.color_trc
         decoder.options = {"max_pixels": str(MOST_PIXELS)}
 
     def close(self) -> None:
@@ -132,6 +137,9 @@ class Video:
             yield from map(self._still, ledger.settled())
         if not self._decode(None) or self._ends_early:
             ledger.add(None)
+        # PyAV drops the errors that threads report of the last packets, which then give no still.
+        if self.threads > 1 and ledger.awaits_one_of_last(self.threads):
+            ledger.flawless = False
         yield from map(self._still, ledger.settled(ended=True))
 
     @property
@@ -209,23 +217,27 @@ class Video:
                 carried += packet.size
         except av.FFmpegError:
             self._ends_early = not self._live
+        if transport and not self._live and _ends_inside_a_unit(container.size, previous):
+            self._ends_early = True
         if matroska and end + 1 < (container.duration or 0) / av.time_base:
             self._ends_early |= _passed_over(previous, container.size, carried)
 
     def _is_intact(self, packet: Any) -> bool:
         if self._decoder.name == "mjpeg":  # libjpeg notices more than FFmpeg's decoder does
             return not packet.is_corrupt and jpeg.is_whole(bytes(packet))
-        zeros = _ZEROS.get(self._decoder.codec.canonical_name)
-        if zeros and zeros in (data := bytes(packet)):
+        codec = self._decoder.codec.canonical_name
+        if (zeros := _ZEROS.get(codec)) and zeros in (data := bytes(packet)):
             # Zeros may pad the end of a packet, and come before a start code.
             runs = re.finditer(re.escape(zeros) + rb"\0*", data)
-            if any(data[run.end() : run.end() + 1] > b"\1" for run in runs):
+            if codec in _UNPADDED or any(data[run.end() : run.end() + 1] > b"\1" for run in runs):
                 return False
         return not packet.is_corrupt
 
     def _still(self, frame: av.VideoFrame | None) -> VideoStill | None:
         if frame is None:
             return None
+        if frame.color_primaries == frame.color_trc == _UNSPECIFIED:  # as ProRes often has it
+            frame.color_primaries, frame.color_trc = self._stated_colours
         orientation, sides = 1, frame.side_data
         if (matrix := sides.get("DISPLAYMATRIX")) is not None:
             a, b, _, c, d = struct.unpack_from("=5i", bytes(matrix))
@@ -249,7 +261,14 @@ def _is_in_step(path: str, previous: Any, packet: Any) -> bool:
     with open(path, "rb") as file:
         file.seek(previous.pos)
         data = file.read(min(packet.pos - previous.pos, 1 << 26))
-    return any(not data[at::size].strip(b"G") for at in (0, 4) for size in (188, 192, 204))
+    return any(not data[at::size].strip(b"G") for at in (0, 4) for size in _TRANSPORT_UNITS)
+
+
+def _ends_inside_a_unit(size: int | None, last: Any) -> bool:
+    """A transport stream states no length, but it is made of whole units."""
+    if size is None or last is None or last.pos is None:
+        return False
+    return all(size % unit and (size - last.pos) % unit for unit in _TRANSPORT_UNITS)
 
 
 def _time(packet: Any) -> int:
@@ -304,6 +323,10 @@ class _Ledger:
     def condemn(self, entry: _Entry) -> None:
         self.flawless = False
         bisect.insort(self._damaged, entry.number)
+
+    def awaits_one_of_last(self, count: int) -> bool:
+        last = range(self._count - count, self._count)
+        return any(entry.shown and entry.number in last for entry in self._awaited.values())
 
     def receive(self, frames: list[av.VideoFrame]) -> None:
         for frame in frames:

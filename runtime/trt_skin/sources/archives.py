@@ -12,8 +12,9 @@ from functools import lru_cache, partial
 from pathlib import Path
 from typing import IO, Any
 
+from trt_skin.decode.failures import decoding
 from trt_skin.decode.formats import HEAD_SIZE
-from trt_skin.decode.read import READ_AT_ONCE, decoding
+from trt_skin.decode.read import READ_AT_ONCE
 from trt_skin.errors import ImageError
 from trt_skin.sources.folders import NOT_IMAGES, Tally
 from trt_skin.sources.item import Input, LazyContent

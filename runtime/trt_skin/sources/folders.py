@@ -8,7 +8,7 @@ from fnmatch import fnmatchcase
 from pathlib import Path, PurePath
 from typing import TYPE_CHECKING
 
-from trt_skin.decode.read import unreadable
+from trt_skin.decode.failures import unreadable
 from trt_skin.errors import ImageError
 from trt_skin.sources.item import Input
 from trt_skin.sources.kinds import NOT_A_FILE, is_passed_over, kind_by_name, kind_of_file

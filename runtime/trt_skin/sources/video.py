@@ -7,8 +7,9 @@ from contextlib import closing
 from itertools import islice
 from typing import IO, Any
 
+from trt_skin.decode.failures import decoding
 from trt_skin.decode.formats import HEAD_SIZE, format_of
-from trt_skin.decode.read import decoding, open_file
+from trt_skin.decode.read import open_file
 from trt_skin.errors import ImageError, TrtSkinError
 from trt_skin.sources.item import Still
 from trt_skin.system import core_count
@@ -48,19 +49,16 @@ def open_video(address: str, **options: Any) -> Any:
 def _contents(path: str) -> Iterator[tuple[Any, float]]:
     """A decoder's threads report damage some packets late. At the first, one thread takes over."""
     address, given = os.path.abspath(path), 0
-    if (threads := min(_MOST_THREADS, core_count())) > 1:
+    for threads in (min(_MOST_THREADS, core_count()), 1):
         with closing(open_video(address, threads=threads)) as video:
-            for still in video.stills():
-                if still is None or not video.flawless:
+            for still in islice(video.stills(), given, None):
+                if video.threads > 1 and (still is None or not video.flawless):
                     break
-                yield still, video.fps
+                yield still or ImageError(DAMAGED), video.fps
                 given += 1
             else:
-                if video.flawless:
+                if video.threads == 1 or video.flawless:
                     return
-    with closing(open_video(address)) as video:
-        for still in islice(video.stills(), given, None):
-            yield still or ImageError(DAMAGED), video.fps
 
 
 def _is_truncated(file: IO[bytes]) -> bool:
