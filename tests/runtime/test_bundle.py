@@ -1,4 +1,4 @@
-"""A damaged `model.json` gives sound answers or one line that says what to do.
+"""A damaged description of a bundle or an engine gives sound answers, or one line of advice.
 
 For a longer search, set TRT_SKIN_FUZZ to the number of files to try.
 """
@@ -16,6 +16,7 @@ import pytest
 from tests.runtime import fake
 from tests.runtime.pictures import lesion
 from tests.runtime.test_fuzz import COUNT, mutated
+from trt_skin.backends.cuda.engine_file import EngineError, EngineFile, EngineInfo
 from trt_skin.bundle import FORMAT_VERSION, Bundle, Thresholds
 from trt_skin.errors import BundleError
 from trt_skin.model import Model
@@ -48,8 +49,8 @@ def places(value):
         yield from places(value[key])
 
 
-def damaged(chance):
-    fields = copy.deepcopy(FIELDS)
+def damaged(fields, chance):
+    fields = copy.deepcopy(fields)
     if chance.random() < 0.2:
         return mutated(json.dumps(fields).encode(), chance)
     for _ in range(chance.choice([1, 1, 2, 3])):
@@ -76,13 +77,33 @@ def use(bundle):
 def test_a_damaged_description_is_refused_in_one_line_or_works(tmp_path):
     chance = random.Random(0)
     for _ in range(10 * COUNT):
-        (tmp_path / "model.json").write_bytes(damaged(chance))
+        (tmp_path / "model.json").write_bytes(damaged(FIELDS, chance))
         try:
             bundle = Bundle.open(tmp_path)
         except BundleError as error:
             assert str(error).isprintable() and len(str(error)) < 500
         else:
             use(bundle)
+
+
+def test_an_engines_damaged_description_is_refused_in_one_line_or_is_usable(tmp_path):
+    info = EngineInfo(
+        "0" * 64, "fp16", [1, 8], ["sm_89"], "tensorrt", "11.4", "0.2.0", True, "RTX 4090",
+        {"kernel": {"8": 0.1}},
+    )  # fmt: skip
+    path, beside, chance = tmp_path / "a.engine", tmp_path / "a.json", random.Random(0)
+    EngineFile(path, info, b"plan").write()
+    fields = json.loads(beside.read_text())
+    for _ in range(10 * COUNT):
+        beside.write_bytes(damaged(fields, chance))
+        try:
+            read = EngineFile.read(path).info
+        except EngineError as error:
+            assert str(error).isprintable() and len(str(error)) < 500
+        else:
+            assert read.batch_sizes and all(0 < size <= 256 for size in read.batch_sizes)
+            names = [read.bundle, read.library, read.library_version, *read.architectures]
+            assert all(len(name.encode().splitlines()) <= 1 for name in names)
 
 
 @pytest.mark.parametrize(

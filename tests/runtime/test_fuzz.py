@@ -38,7 +38,7 @@ SEEDS = {
     "png": lambda _: same("PNG", "cHRM", "cICP"),
     "tif": lambda _: same("TIFF", "thumbnail", "colour map"),
     "heic": lambda _: [test_misread.HEIC.read_bytes(), *same("nclx")],
-    "bmp": lambda _: same("BMP", "2000", "PPM", "WEBP"),
+    "bmp": lambda _: same("BMP", "GIF", "2000", "PPM", "WEBP"),
     "dcm": lambda _: [
         dicom_bytes(make()) for way, make in test_dicom.WAYS.items() if "jpeg_ls" not in way
     ],
