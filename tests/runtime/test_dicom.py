@@ -320,6 +320,8 @@ def test_seg_holds_the_mask_and_refers_to_its_image(infer, tmp_path, tags, name)
 ODD_TAGS = {
     "none": {},
     "spacing": {"PixelSpacing": [0.02, 0.03], "PatientOrientation": ["L", "F"]},
+    "one direction": {"PatientOrientation": "L", "LossyImageCompression": ""},
+    "odd codes": {"PatientOrientation": ["X", "Y"], "LossyImageCompression": "YES"},
     "unknown sex": {"PatientSex": "U"},
     "dates": {"PatientBirthDate": "1970-01-31", "StudyDate": "00000000", "StudyTime": "12:30:00"},
     "age": {"PatientAge": "45", "PatientSex": "female", "PatientBirthDate": "unknown"},
@@ -339,7 +341,9 @@ def test_odd_patient_tags_still_give_a_valid_seg(start, tmp_path):
     assert (segs["unknown sex"].PatientSex, segs["age"].PatientSex) == ("", "F")
     assert (segs["dates"].PatientBirthDate, segs["dates"].StudyTime) == ("19700131", "123000")
     assert segs["name"].PatientName == ODD_TAGS["name"]["PatientName"]
-    assert "PatientOrientation" in segs["none"]
+    assert segs["spacing"].PatientOrientation == ["L", "F"]
+    for name in ("none", "one direction", "odd codes"):
+        assert (segs[name].PatientOrientation, segs[name].LossyImageCompression) == ("", "00")
     for path in paths.values() if shutil.which("dciodvfy") else ():
         report = subprocess.run(["dciodvfy", path], capture_output=True).stderr
         assert b"Segmentation" in report and b"Error" not in report

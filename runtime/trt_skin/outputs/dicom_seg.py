@@ -15,6 +15,7 @@ from trt_skin.result import Result
 with needs_extra("dicom"):
     import highdicom
     from pydicom import Dataset
+    from pydicom.multival import MultiValue
     from pydicom.sr.codedict import codes
     from pydicom.uid import VLPhotographicImageStorage, generate_uid
 
@@ -58,7 +59,7 @@ def encode_segmentation(content: Any, result: Result, bundle: Bundle) -> bytes |
         segmentation = _segmentation(_stand_in(source), result, bundle, frame)
         segmentation.SpecificCharacterSet = source.get("SpecificCharacterSet") or "ISO_IR 100"
         segmentation.copy_patient_and_study_information(source)
-        segmentation.PatientOrientation = source.get("PatientOrientation")
+        segmentation.PatientOrientation = _orientation(source)
         _refer_to(segmentation, sop_class, frame)
         file = io.BytesIO()
         segmentation.save_as(file)
@@ -88,6 +89,16 @@ def _mend(source: Any) -> None:
             element.value = text if re.fullmatch(rule, text) else None
     for name in _MAY_BE_EMPTY:
         source.setdefault(name, None)
+    if source.get("LossyImageCompression") not in ("00", "01"):
+        source.pop("LossyImageCompression", None)
+
+
+def _orientation(source: Any) -> list[str] | None:
+    """The patient's directions along the rows and the columns, if they are two and well formed."""
+    stated = source.get("PatientOrientation")
+    directions = list(map(str, stated)) if isinstance(stated, MultiValue) else []
+    sound = len(directions) == 2 and all(re.fullmatch("[LRAPHF]{1,3}", one) for one in directions)
+    return directions if sound else None
 
 
 def _stand_in(source: Any) -> Any:
