@@ -10,9 +10,12 @@ import numpy as np
 import pytest
 
 from tests.runtime.pictures import dicom, dicom_bytes, encoded, lesion, photo
+from tests.runtime.test_dicom import deflated
 from trt_skin import ImageError
 from trt_skin.decode import budget, photos, read_frame, read_picture
 from trt_skin.decode.read import must_queue
+from trt_skin.sources.item import Input
+from trt_skin.sources.stills import dicom_stills
 
 MIB = 1 << 20
 
@@ -72,6 +75,17 @@ def test_a_picture_that_memory_cannot_hold_is_refused(memory, kind):
     data = dicom_bytes(dicom(lesion())) if kind == "DICOM" else encoded(lesion(), kind)
     assert not must_queue(data, 64) and not must_queue(data[:30], 64)
     memory(50_000)
+    assert must_queue(data, 64)
+    with pytest.raises(ImageError, match="not enough memory"):
+        read_frame(data, 64)
+
+
+def test_deflated_dicom_is_charged_before_it_is_inflated(memory, monkeypatch):
+    data = dicom_bytes(deflated())
+    (still,) = dicom_stills(Input("a.dcm", data, "dicom"))
+    assert still.content is data
+    monkeypatch.delattr("pydicom.dcmread")
+    memory(100_000)
     assert must_queue(data, 64)
     with pytest.raises(ImageError, match="not enough memory"):
         read_frame(data, 64)

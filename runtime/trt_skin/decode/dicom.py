@@ -105,13 +105,13 @@ class DicomImage:
         if head.startswith(b"DICM") and not head.endswith(b"DICM"):  # the mark with no preamble
             file = self._keep(head[4:] + file.read())
         file.seek(0)
-        _check_inflated_size(file)
+        self.deflated = inflated_size(file) > 0
         file.seek(0)
         self.dataset = dataset = pydicom.dcmread(file, force=True, stop_before_pixels=True)
         unstated = uid.ImplicitVRLittleEndian
         self._syntax = uid.UID(dataset.file_meta.get("TransferSyntaxUID") or unstated)
         self._order = ">" if dataset.original_encoding[1] is False else "<"
-        if self._syntax == uid.DeflatedExplicitVRLittleEndian:
+        if self.deflated:
             inflated: Any = dataset.buffer
             offset, file = inflated.tell(), self._keep(inflated.getvalue())
             file.seek(offset)
@@ -352,16 +352,17 @@ def _disagreement(tags: str) -> ImageError:
     return ImageError(f"the DICOM file's tags ({tags}) disagree with its pixels: export it again")
 
 
-def _check_inflated_size(file: IO[bytes]) -> None:
-    """pydicom inflates a deflated file whole, however large that makes it."""
+def inflated_size(file: IO[bytes]) -> int:
+    """Zero unless deflated. pydicom inflates such a file whole, however large that makes it."""
     filereader.read_preamble(file, force=True)  # type: ignore[arg-type]
     meta = filereader.read_dataset(file, False, True, stop_when=lambda tag, *_: tag >> 16 != 2)  # type: ignore[arg-type]
     if meta.get("TransferSyntaxUID") != uid.DeflatedExplicitVRLittleEndian:
-        return
+        return 0
     stream, size = zlib.decompressobj(-zlib.MAX_WBITS), 0
     while not stream.eof and (block := file.read(1 << 14)):
         if (size := size + len(stream.decompress(block))) > _LARGEST_INFLATED:
             raise ImageError("the deflated DICOM file is too large (over 256 MB): decompress it")
+    return size
 
 
 def _check_decoder(syntax: uid.UID, data: bytes) -> None:

@@ -27,6 +27,7 @@ type ImageSource = str | os.PathLike[str] | bytes | IO[bytes] | NDArray[Any] | I
 
 _FILES = (str, os.PathLike, bytes, Undecoded)
 READ_AT_ONCE = 32 << 20  # a larger file shows its header before the rest is read
+_DEFLATED_SYNTAX = b"1.2.840.10008.1.2.1.99"
 _LARGEST_PIPED = 256_000_000
 _NO_WAIT = getattr(os, "O_NONBLOCK", 0)  # Windows has none
 
@@ -110,7 +111,8 @@ def must_queue(data: bytes, size: int) -> bool:
             if kind == "JPEG":
                 memory = jpeg.memory_for(jpeg.read_header(data), fit, len(data))
             elif kind == "DICOM":
-                memory = _dicom(lambda: nullcontext(file)).memory_for(0, fit)
+                memory = _memory_to_inflate(file, data[:HEAD_SIZE])
+                memory = memory or _dicom(lambda: nullcontext(file)).memory_for(0, fit)
             else:
                 memory = photos.memory_for(file, kind, fit)
     except ImageError:
@@ -206,8 +208,20 @@ def _read_file(file: IO[bytes], fit: Fit) -> Raster:
         if kind == "JPEG":
             return jpeg.from_file(file, fit)
         if kind == "DICOM":
-            return _dicom(lambda: nullcontext(file)).only_raster(fit)
+            with budget.reserve(_memory_to_inflate(file, head)):
+                return _dicom(lambda: nullcontext(file)).only_raster(fit)
         return photos.from_file(file, kind, fit)
+
+
+def _memory_to_inflate(file: IO[bytes], head: bytes) -> int:
+    """A deflated DICOM file's tags can be read only by inflating its pixels too."""
+    if _DEFLATED_SYNTAX not in head:
+        return 0
+    from trt_skin.decode.dicom import inflated_size
+
+    size = inflated_size(file)
+    file.seek(0)
+    return 8 * size  # pydicom's copies, and the decoding
 
 
 def _dicom(opened: Callable[[], Any]) -> "DicomImage":

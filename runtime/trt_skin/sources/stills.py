@@ -30,6 +30,7 @@ def dicom_stills(input: Input) -> list[Still]:
         frames = dicom_frames_in(content)
     except ImageError as error:
         return [Still(error)]
-    if frames is None:
+    # Inflated pixels would wait for their turn outside the memory budget.
+    if frames is None or (len(frames) == 1 and frames[0].image.deflated):
         return [Still(content)]
     return [Still(frame, frame.number if len(frames) > 1 else None) for frame in frames]
