@@ -221,13 +221,13 @@ class Pipeline:
                 self._done.put([(number, _Last(error)) for number, _ in batch])
 
     def _finish(self) -> None:
-        while group := self._available(self._answered, LARGEST_GROUP):
+        while group := self._group():
             self._done.put(self._each(self._stages.finish, group))
 
-    def _available(self, queue: SimpleQueue[Any], most: int) -> _Numbered:
-        """Wait for one entry, and add those that are already there. Empty once stopped."""
-        found = [queue.get()]
+    def _group(self) -> _Numbered:
+        """Wait for one answer, and add those that are already there. Empty once stopped."""
+        found = [self._answered.get()]
         with suppress(Empty):
-            while len(found) < most and found[-1] is not None:
-                found.append(queue.get_nowait())
+            while len(found) < LARGEST_GROUP and found[-1] is not None:
+                found.append(self._answered.get_nowait())
         return [] if self._stop.is_set() else found

@@ -303,6 +303,17 @@ def test_a_corrected_mask_keeps_its_row_while_its_image_is_away(infer):
     assert tree(OUT) == expected
 
 
+@pytest.mark.parametrize("name", ["results.csv", "lesions.csv"])
+@pytest.mark.parametrize("mode", ["--resume", "--overwrite"])
+def test_a_list_that_is_named_as_a_source_is_not_replaced(infer, name, mode):
+    photos("out", 1)
+    table = b"image,lesion,note\n1.png,a,mine\n"
+    infer(save(OUT / "visits.csv", table), "-o", "out")
+    mine = save(OUT / name, table)
+    assert f"{name} is a source" in infer(mine, "-o", "out", mode, status=2).stderr
+    assert mine.read_bytes() == table
+
+
 def test_an_isic_mask_is_not_replaced_by_that_of_another_image_of_its_name(infer):
     infer(save(Path("p/ISIC_1.png"), 1), "-o", "out", "--isic")
     before = tree(OUT)

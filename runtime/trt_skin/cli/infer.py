@@ -1,4 +1,4 @@
-"""The `infer` command: its options. `trt_skin.cli.run` does the work."""
+"""The `infer` command: its options. `run` and `printing` do the work."""
 
 import os
 import re
@@ -9,7 +9,7 @@ import click
 
 from trt_skin.cli.options import data_options, model_options, output_option, pixel_size_option
 from trt_skin.errors import TrtSkinError
-from trt_skin.outputs.options import OutputOptions
+from trt_skin.outputs.options import Mode, OutputOptions
 
 _EXAMPLES = """\b
 Examples:
@@ -121,16 +121,16 @@ def infer(
         raise TrtSkinError("--actor-cores is for a run on Ray: add --ray")
     if workers is not None and address:
         raise TrtSkinError("--workers is for this machine, and Ray has its own: give only one")
-    mode: Any = "resume" if resume else "overwrite" if overwrite else "new"
 
-    from trt_skin.cli import process, run
+    from trt_skin.cli import printing, process, run
 
     with process.as_a_command():
         listing = run.checked_listing(sources, watch, shard, glossary, outputs.keep, output)
+        mode: Mode = "resume" if resume else "overwrite" if overwrite else "new"
         call = run.Call(listing, outputs, mode, shard, workers)
         if output is None:
             with process.announced_model(options) as model:
-                failed = run.print_results(call, model)
+                failed = printing.print_results(call, model)
         elif address:
             failed = run.fill_folder(call, output, run.on_ray(options, address, actor_cores))
         else:

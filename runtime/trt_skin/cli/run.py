@@ -1,4 +1,4 @@
-"""One run of `infer`, from the listing to the last line on standard error."""
+"""A run of `infer` into a folder, from the listing to the last line on standard error."""
 
 import errno
 import logging
@@ -17,27 +17,22 @@ from contextlib import (
     suppress,
 )
 from dataclasses import dataclass, field, replace
-from itertools import islice
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-from trt_skin.answers.columns import Columns
-from trt_skin.answers.steady import Steadier
 from trt_skin.bundle import Bundle
 from trt_skin.cli.process import announced_model
 from trt_skin.errors import TrtSkinError
 from trt_skin.model import Model
-from trt_skin.outputs.admission import Mode
 from trt_skin.outputs.folder import OutputFolder
-from trt_skin.outputs.options import OutputOptions
-from trt_skin.outputs.reports import kept_names
-from trt_skin.outputs.rows import TerminalTable, json_line, printable
+from trt_skin.outputs.options import Mode, OutputOptions
+from trt_skin.outputs.rows import printable
 from trt_skin.record.journal import Settings
-from trt_skin.result import Result
-from trt_skin.sources.item import Input, Task
-from trt_skin.sources.listing import Listing, ManifestInput
+from trt_skin.sources.listing import Listing
 from trt_skin.sources.manifests import Glossary
-from trt_skin.workers.worker import Work
+
+if TYPE_CHECKING:
+    from trt_skin.cluster.driver import Cluster
 
 log = logging.getLogger(__name__)
 
@@ -63,8 +58,7 @@ class Runner:
 
     bundle: Bundle
     settings: Settings
-    start: Callable[[Listing, Path], AbstractContextManager[Any]]  # has `warm_up` and `answer`
-    is_local: bool = True
+    start: Callable[[Listing, Path], AbstractContextManager["Model | Cluster"]]
 
 
 def on_this_machine(options: dict[str, Any]) -> Runner:
@@ -90,11 +84,15 @@ def _precision_of(engine: str | None) -> str | None:
 def on_ray(options: dict[str, Any], address: str, cores: int | None) -> Runner:
     from trt_skin.cluster import on_cluster
 
-    def start(listing: Listing, output: Path) -> AbstractContextManager[Any]:
-        output.mkdir(parents=True, exist_ok=True)
-        return on_cluster(address, listing, options, cores, needs=output.absolute())
+    runner = on_this_machine(options)
 
-    return replace(on_this_machine(options), start=start, is_local=False)
+    def start(listing: Listing, output: Path) -> AbstractContextManager["Cluster"]:
+        if listing.live or listing.watch:
+            raise TrtSkinError("--ray needs a fixed list of inputs: leave it out for a live source")
+        output.mkdir(parents=True, exist_ok=True)
+        return on_cluster(address, runner.bundle.digest, options, cores, output.absolute())
+
+    return replace(runner, start=start)
 
 
 def with_model(model: Model) -> Runner:
@@ -132,60 +130,6 @@ def checked_listing(
     if not listing.endless and next(listing.preview(), None) is None:
         raise TrtSkinError(f"found no images in {', '.join(sources)}: check the path")
     return listing
-
-
-class _Printed:
-    """A stream's `finish`, which gives a status and a line. A still comes back to be steadied."""
-
-    def __init__(self, bundle: Bundle, outputs: OutputOptions, as_table: bool) -> None:
-        self._columns, self._features = Columns(bundle.metadata.classes), outputs.features
-        self._kept_names = kept_names(self._columns, outputs.keep)
-        self.table = TerminalTable(bundle) if as_table else None
-
-    def __call__(self, work: Work) -> tuple[str, str | tuple[Result, list[str]]]:
-        result, kept = work.result, work.task.tag
-        if result.frame is None:
-            return result.status, self.line(result, kept)
-        _ = result.measures  # here, and not on the thread that prints
-        return result.status, (result, kept)
-
-    def line(self, result: Result, kept: list[str]) -> str:
-        if self.table:
-            return self.table.line(result)
-        row = self._columns.row(self._columns.values(result))
-        row.update(zip(self._kept_names, kept, strict=True))
-        if self._features:
-            row["features"] = None if result.features is None else result.features.tolist()
-        return json_line(row)
-
-
-def print_results(call: Call, model: Model) -> int:
-    """Print a table or JSON Lines, and return how many inputs failed."""
-    listing, outputs = call.listing, call.outputs
-    as_table = sys.stdout.isatty() and not (outputs.jsonl or outputs.features or outputs.keep)
-    printed, steadier = _Printed(model.bundle, outputs, as_table), Steadier(model.bundle)
-
-    def task_of(given: Input) -> Task:
-        kept = given.cells(outputs.keep) if isinstance(given, ManifestInput) else {}
-        return Task(given, tag=[kept.get(title, "") for title in outputs.keep])
-
-    tasks = map(task_of, islice(listing.inputs(), call.shard[0], None, call.shard[1]))
-    failed = 0
-    if printed.table:
-        sys.stdout.write(printed.table.header())
-    try:
-        with closing(model.answer(tasks, printed, listing, workers=call.workers)) as chunks:
-            for chunk in chunks:
-                for status, line in chunk:
-                    failed += status == "error"
-                    if not isinstance(line, str):
-                        steadier.apply(line[0])
-                        line = printed.line(*line)
-                    sys.stdout.write(line)
-                sys.stdout.flush()
-    finally:
-        _report_left_out(listing)
-    return failed
 
 
 def fill_folder(call: Call, output: Path, runner: Runner) -> int:
@@ -238,7 +182,7 @@ class _Filling:
             self._settle_if_begun()
             rows = folder.publish(most_rows=_FEW_ROWS)
             log.info("Stopped with %d rows in %s. Add --resume to go on.", rows, folder.path)
-            _report_left_out(listing)
+            report_left_out(listing)
             if filmed and listing.endless:  # such a run has no other end
                 log.info("Writing the videos. Press Ctrl-C again to skip them.")
                 folder.publish_videos()
@@ -251,7 +195,7 @@ class _Filling:
         self._report()
         return self._statuses["error"]
 
-    def _start(self) -> Any:
+    def _start(self) -> "Model | Cluster":
         model = self._running.enter_context(self._runner.start(self._call.listing, self._output))
         model.warm_up()
         self._model = model
@@ -261,17 +205,16 @@ class _Filling:
         if self._model:
             self._folder.settle()
 
-    def _answer(self, model: Any) -> None:
+    def _answer(self, model: "Model | Cluster") -> None:
         """Commit the answers and name the first failures, under a progress bar in a terminal."""
         call, folder, statuses = self._call, self._folder, self._statuses
-        workers = {"workers": call.workers} if self._runner.is_local else {}
-        chunks = model.answer(
-            folder.tasks(),
-            folder.saver,
-            call.listing,
-            keep_images=call.outputs.reads_again,
-            **workers,
-        )
+        tasks, saver, again = folder.tasks(), folder.saver, call.outputs.reads_again
+        if isinstance(model, Model):
+            chunks = model.answer(
+                tasks, saver, call.listing, workers=call.workers, keep_images=again
+            )
+        else:
+            chunks = model.answer(tasks, saver, keep_images=again)
         with _kept_current(folder, call.listing), closing(chunks), _progress(call) as bar:
             for chunk in chunks:
                 folder.commit(chunk)
@@ -287,7 +230,7 @@ class _Filling:
         counts += [f"{self._folder.skipped} done before"] * bool(self._folder.skipped)
         done, seconds = ", ".join(counts) or "No inputs", time.monotonic() - self._began
         log.info("%s in %.1f s. Results are in %s", done, seconds, self._output)
-        _report_left_out(self._call.listing)
+        report_left_out(self._call.listing)
 
 
 def _progress(call: Call) -> AbstractContextManager[Any]:
@@ -328,6 +271,6 @@ def _kept_current(folder: OutputFolder, listing: Listing) -> Iterator[None]:
             thread.join()
 
 
-def _report_left_out(listing: Listing) -> None:
+def report_left_out(listing: Listing) -> None:
     for reason, count in listing.tally.items():
         log.info("%s: %d", reason.capitalize(), count)

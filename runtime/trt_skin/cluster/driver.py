@@ -13,12 +13,10 @@ import pyarrow
 import ray.data
 from ray.exceptions import RayError
 
-from trt_skin.bundle import Bundle
 from trt_skin.cluster.actor import Actor, ModelSpec, try_model
 from trt_skin.cluster.plan import RETRIES, chunks, plan_actors
 from trt_skin.errors import TrtSkinError
 from trt_skin.sources.item import Task
-from trt_skin.sources.listing import Listing
 from trt_skin.workers.child import Reply
 from trt_skin.workers.pool import opened
 from trt_skin.workers.worker import Work
@@ -30,12 +28,7 @@ class Cluster:
     """Stands in for a `Model`. Each chunk's values come once, however often it was run."""
 
     def __init__(
-        self,
-        bundle: Bundle,
-        options: dict[str, Any],
-        cores: int | None,
-        needs: Path,
-        budget: str,
+        self, digest: str, options: dict[str, Any], cores: int | None, output: Path, budget: str
     ) -> None:
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]
         self._actors = plan_actors(nodes, options, cores)
@@ -45,7 +38,7 @@ class Cluster:
                 options[key] = os.path.abspath(options[key])
         if not self._actors.gpus:  # keep off the GPUs that Ray has not given to this run
             options["device"] = "cpu"
-        self._spec = ModelSpec(options, bundle.digest, self._actors.cores, budget, needs)
+        self._spec = ModelSpec(options, digest, self._actors.cores, budget, output)
         self._share: dict[str, Any] = {
             "num_cpus": self._actors.cores,
             "num_gpus": self._actors.gpus,
@@ -59,12 +52,7 @@ class Cluster:
             list(self._opened(ray.get(trial.remote(self._spec))))
 
     def answer[T](
-        self,
-        tasks: Iterable[Task],
-        finish: Callable[[Work], T],
-        listing: Listing | None = None,
-        *,
-        keep_images: bool = False,
+        self, tasks: Iterable[Task], finish: Callable[[Work], T], *, keep_images: bool
     ) -> Generator[list[T], None, None]:
         """As `Model.answer`, but every task is listed first, and chunks come as they finish."""
         actors = self._actors
@@ -119,5 +107,5 @@ def _configure() -> None:
     # The run has its own progress bar, and Ray Data still keeps its log file.
     context.enable_progress_bars = context.print_on_execution_start = False
     for handler in logging.getLogger("ray.data").handlers:
-        if type(handler).__name__ != "SessionFileHandler":
+        if isinstance(handler, logging.StreamHandler):
             handler.setLevel(logging.CRITICAL)

@@ -13,12 +13,11 @@ from msgspec.structs import replace as revised
 
 from trt_skin.answers.columns import Columns
 from trt_skin.bundle import Bundle
-from trt_skin.files import TEMPORARY, atomic_path
+from trt_skin.files import atomic_path
 from trt_skin.outputs import admission, layout
-from trt_skin.outputs.admission import Header, Mode
+from trt_skin.outputs.admission import Admission
 from trt_skin.outputs.identity import Move, Places
-from trt_skin.outputs.migration import Migration, OldHeader
-from trt_skin.outputs.options import OutputOptions
+from trt_skin.outputs.options import Mode, OutputOptions
 from trt_skin.outputs.ownership import ForeignFileError, Ownership, hash_of_file
 from trt_skin.outputs.reports import Reports, lists_for
 from trt_skin.outputs.resume import Plan, Step
@@ -35,9 +34,9 @@ from trt_skin.record.journal import (
     Settings,
     Video,
     any_still,
+    are_peers,
     journal_name,
     journals_in,
-    shard_count,
 )
 from trt_skin.sources.item import Task
 from trt_skin.sources.listing import Listing
@@ -68,7 +67,6 @@ class OutputFolder:
         self.saver = Saver(path, bundle, options)
         self._listing, self._bundle, self._options, self._shard = listing, bundle, options, shard
         self._own = path / journal_name(*shard)
-        self._known = Record([])  # the latest reading, from which the next goes on
         self._waiting: list[Step] = []
         lesions = any("lesion" in manifest.roles for manifest in listing.manifests())
         self._run = Run(
@@ -78,7 +76,12 @@ class OutputFolder:
         path.mkdir(parents=True, exist_ok=True)
         with ExitStack() as self._opened, self._alone():
             self._opened.callback(admission.hold(self._own).release)
-            self._enter(mode)
+            self._known = Admission(self._own, self._run, mode, listing, bundle).enter(
+                self._planned
+            )
+            self._journal = Journal(self._own)
+            self._opened.callback(self._journal.close)
+            self._journal.write(self._run)
             self._follow_move()
             self._earlier = self._read() if mode == "resume" else Record([])
             self._opened.enter_context(self._earlier)
@@ -133,7 +136,7 @@ class OutputFolder:
         """
         with self._alone(), self._read() as record:
             # The runs of other shard counts are not under way, and no other will settle them.
-            ours = [p for p in record.paths if p == self._own or not self._is_peer(p)]
+            ours = [p for p in record.paths if p == self._own or not are_peers(p, self._own)]
             claimed = [] if finished else [name for p in ours for name in record.claims(p)]
             dead = chain(claimed, *(record.files(path, live=False) for path in ours))
             peers = {name for p in record.paths if p not in ours for name in record.claims(p)}
@@ -186,83 +189,6 @@ class OutputFolder:
 
     def close(self) -> None:
         self._opened.close()
-
-    def _enter(self, mode: Mode) -> None:
-        """Leave only results that this run may be joined with, or raise before touching any."""
-        run, threshold = self._run, self._bundle.metadata.thresholds.malignant
-        headers = {path: admission.read_header(path) for path in journals_in(self.path)}
-        staying = [
-            path
-            for path, header in headers.items()
-            if admission.may_stay(path, header, self._own, run, mode, threshold)
-        ]
-        with ExitStack() as stack:
-            readable = self._migrated(headers, stack)
-            with Record(list(readable.values())) as record:
-                run.number = 1 + max((earlier.number for earlier in record.runs), default=0)
-                lists = {name for earlier in record.runs for name in earlier.files}
-                tables = [manifest.path for manifest in self._listing.manifests()]
-                new_lists = [name for name in run.files if name not in lists]
-                admission.check_lists(self.path, new_lists, tables, mode)
-                if mode != "resume" or not len(record):
-                    self._check_names(record, mode)
-                if stale := [readable[path] for path in headers if path not in staying]:
-                    self._clear(record, stale, lists, tables)
-                if staying and layout.LESIONS in lists.difference(run.files):
-                    run.files.append(layout.LESIONS)  # it must not go out of date
-                self._known = record
-            for path, source in readable.items():
-                if path not in staying:  # emptied in place, since a shard may have it open
-                    path.write_bytes(b"") if path == self._own else path.unlink()
-                elif source != path:
-                    source.replace(path)
-                path.with_name(f".{path.stem}.rows").unlink(missing_ok=True)  # of 0.1.0
-        for leftover in (*self.path.glob(TEMPORARY), *self.path.glob(f"{layout.ISIC}/{TEMPORARY}")):
-            leftover.unlink()
-        self._journal = Journal(self._own)
-        self._opened.callback(self._journal.close)
-        self._journal.write(run)
-
-    def _migrated(self, headers: dict[Path, Header], stack: ExitStack) -> dict[Path, Path]:
-        """Where each journal is to be read: one of 0.1.0 from a temporary file, in today's form."""
-        readable = {path: path for path in headers}
-        if old := [path for path, header in headers.items() if isinstance(header, OldHeader)]:
-            listing = self._listing
-            migration = Migration(old, self._run, self._bundle, Places(listing), listing.root())
-            for rank, (path, header) in enumerate(headers.items()):
-                if isinstance(header, OldHeader):
-                    readable[path] = self.path / f".{rank:016x}.tmp"
-                    stack.callback(readable[path].unlink, missing_ok=True)
-                    migration.write(path, header, rank, readable[path])
-        return readable
-
-    def _check_names(self, record: Record, mode: Mode) -> None:
-        """Find all that is in the way now, and not one file at a time as the run comes to it."""
-        if self._listing.live or not any((self.path / name).exists() for name in layout.FOLDERS):
-            return
-        files = Ownership(self.path, record)
-        plan = self._planned(record if mode == "resume" else Record([]))
-        wanted = (name for step in plan.steps(self._listing.preview()) for name in step.wanted)
-        if foreign := [name for name in files.present(wanted) if not files.is_ours(name)]:
-            raise ForeignFileError(self.path, foreign)
-
-    def _clear(self, record: Record, stale: list[Path], lists: set[str], tables: list[str]) -> None:
-        """Delete the results of the `stale` journals, but for what another shard has taken."""
-        for path in (self.path / name for name in lists.intersection(layout.LISTS)):
-            if path.is_file() and not any(map(path.samefile, tables)):
-                path.unlink()
-        files = Ownership(self.path, record)
-        claimed = [name for path in stale for name in record.claims(path)]
-        written = (record.files(path, live) for path in stale for live in (True, False))
-        with Record([path for path in record.paths if path not in stale]) as others:
-            theirs = Ownership(self.path, others)
-
-            def is_theirs(name: str) -> bool:
-                return others.is_claimed(name) or (others.is_live(name) and theirs.is_ours(name))
-
-            names = files.present(filter(layout.is_inside, chain(claimed, *written)))
-            files.remove(name for name in names if not is_theirs(name))
-            files.remove_partial(name for name in claimed if not others.is_claimed(name))
 
     def _follow_move(self) -> None:
         """Note where the inputs are now, if the folder has moved since they were listed."""
@@ -326,10 +252,8 @@ class OutputFolder:
         options, number = self._options, self._run.number
         return Plan(self.path, self._listing, options, self._shard, earlier, number)
 
-    def _is_peer(self, journal: Path) -> bool:
-        return shard_count(journal.name) == self._shard[1]
-
     def _read(self, cancel: threading.Event | None = None) -> Record:
+        """Each reading goes on from the last."""
         self._known = Record(journals_in(self.path), self._known, cancel)
         return self._known
 

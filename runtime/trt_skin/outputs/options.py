@@ -1,6 +1,9 @@
 """What a run is asked to write, beside `results.csv`."""
 
 from dataclasses import dataclass
+from typing import Literal
+
+Mode = Literal["new", "resume", "overwrite"]  # what becomes of the results in the folder
 
 
 @dataclass(frozen=True)

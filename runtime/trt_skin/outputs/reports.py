@@ -79,7 +79,8 @@ class Reports:
     def write(self, name: str) -> None:
         """Replace one of `layout.LISTS`."""
         if name == layout.FEATURES:
-            return self._features(self._folder / name)
+            self._features(self._folder / name)
+            return
         writers = {
             layout.RESULTS: self._results,
             layout.JSON_LINES: self._json_lines,

@@ -164,6 +164,11 @@ def shard_count(name: str) -> int:
     return int(match[1] or 1) if match else 0
 
 
+def are_peers(journal: Path, other: Path) -> bool:
+    """Whether they are of as many shards, and so may be written at the same time."""
+    return shard_count(journal.name) == shard_count(other.name)
+
+
 def journals_in(folder: Path) -> list[Path]:
     return sorted(folder / name for name in os.listdir(folder) if shard_count(name))
 
