@@ -498,6 +498,9 @@ def test_the_models_own_answers_are_never_the_truth(tmp_path):
     for name in ("results.csv", "lesions.csv"):
         with pytest.raises(TrtSkinError, match="a model's answers"):
             load_dataset(tmp_path / "out" / name)
+    (tmp_path / "t.csv").write_text("Foto,dx\na,NV")
+    ignored = load_dataset(tmp_path, Glossary({"image": "Foto"})).ignored
+    assert +ignored == {"table of a model's answers (copy.csv)": 1}
     header, row = (tmp_path / "copy.csv").read_text().splitlines()
     (tmp_path / "out/checked.csv").write_text(f"{header},Histo\n{row},SCC\n")
     (sample,) = load_dataset(tmp_path / "out/checked.csv", Glossary({"label": "Histo"})).samples

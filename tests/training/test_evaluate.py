@@ -183,9 +183,8 @@ def test_bundles_with_other_classes_are_compared_on_malignancy(tiny_data, tiny_b
     report = report_in(tmp_path)
     compared, auc = report["against"]["difference"], report["figures"]["malignant.auc"]["value"]
     assert "label.accuracy" not in compared
-    assert compared["malignant.auc"]["value"] == pytest.approx(
-        2 * auc - 1
-    )  # its scores are 1 - ours
+    # The other's scores are 1 - ours.
+    assert compared["malignant.auc"]["value"] == pytest.approx(2 * auc - 1)
 
 
 def test_several_sets_are_reported_apart_at_the_threshold_given(tiny_data, tiny_bundle, tmp_path):
@@ -241,6 +240,25 @@ def test_without_fingerprints_a_bundle_still_knows_its_own_data_set(tmp_path):
     assert not any(seen.learnt_from([bundle], Dataset("another", samples), samples))
 
 
+@pytest.mark.parametrize(
+    ("files", "stages_public", "lacks"),
+    [
+        ([], [], True),
+        ([seen.PUBLIC], [True], False),
+        ([seen.PUBLIC, seen.PRIVATE], [True, False], False),
+        ([seen.PUBLIC], [True, False], True),
+        ([seen.PUBLIC], [False, True], True),
+    ],
+)
+def test_a_bundle_knows_that_its_fingerprints_are_gone(files, stages_public, lacks, tmp_path):
+    training = {}
+    for public in stages_public:
+        training = seen.record([], [training], public)
+    for name in files:
+        (tmp_path / name).touch()
+    assert seen.lacks_fingerprints(Bundle(tmp_path, replace(METADATA, training=training))) is lacks
+
+
 def test_the_fingerprints_format_stays_the_same(tmp_path):
     y, x = np.indices((64, 64))
     Image.fromarray(((x * x + 3 * x * y + 7 * y) % 251).astype(np.uint8)).save(tmp_path / "a.png")
@@ -265,9 +283,8 @@ def test_a_chosen_threshold_reaches_its_sensitivity_on_new_images():
 def test_no_image_scores_a_threshold_that_it_chose():
     given = scored(np.linspace(0.5, 0.9, 19), np.linspace(0, 0.6, 60))
     strictest = operating_points(given, METADATA)[-1]
-    assert (
-        strictest["threshold"] == 0.5
-    )  # which finds all 19, but the lowest did not choose its own
+    # It finds all 19, but the lowest did not choose its own.
+    assert strictest["threshold"] == 0.5
     assert strictest["figures"]["sensitivity"]["value"] == pytest.approx(18 / 19)
     assert strictest["figures"].keys() == {"sensitivity", "specificity", "ppv", "npv"}
     few = operating_points(given[9:], METADATA)

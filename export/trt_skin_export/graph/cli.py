@@ -133,11 +133,24 @@ def _compare(images: int, learnt_from: int, folds: int, figures: dict[str, Any])
     ]
     for row in rows:
         click.echo("{:19}{:24}{:24}{}".format(*row))
+    if gain := figures.get("malignant_auc.gain"):
+        click.echo(_verdict(gain["low"], gain["high"]))
     if learnt_from:
         click.echo(
             f"The bundle had already learnt from {learnt_from:,} of these images, so the figures "
             "flatter it, and the new threshold may find fewer malignant lesions than it should."
         )
+
+
+def _verdict(low: float | None, high: float | None) -> str:
+    """From the interval of the gain in AUC."""
+    if low is None or high is None:
+        return "These images are too few to show whether the refit helped."
+    if low > 0:
+        return "The refit tells malignant from benign better than before."
+    if high < 0:
+        return "The refit tells malignant from benign worse: keep the old bundle, with --threshold."
+    return "These images do not show that the refit tells malignant from benign any better."
 
 
 def _report(bundle: Bundle) -> None:

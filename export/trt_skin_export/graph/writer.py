@@ -161,7 +161,7 @@ class BundleWriter:
             training={
                 **networks.metadata.training,
                 "terms": " ".join(filter(None, terms)),
-                **seen.record(self.train + self.val, earlier),
+                **seen.record(self.train + self.val, earlier, self.request.public),
                 "head": head,
             },
         )

@@ -123,6 +123,14 @@ def test_refit_says_when_its_figures_rest_on_images_that_the_bundle_knew(
     assert stored["learnt_from"] == stored["images"]
     assert f"already learnt from {stored['images']} of" in printed
     assert "keeps all its classes" in caplog.text
+    assert "do not show that the refit tells malignant from benign any better" in printed
+    renamed = shutil.copy(tiny_data, tiny_data.with_name("another-name.csv"))
+    command = ("evaluate", renamed, "--model", tmp_path / "new", "--split=all")
+    printed = trt_skin(*command)
+    assert "18 of 90 images" in printed and "lacks fingerprints" not in printed
+    (tmp_path / "new/your-images.fingerprints").unlink()
+    printed = trt_skin(*command)
+    assert "90 of 90 images" in printed and "lacks fingerprints" in printed
 
 
 def test_a_transformer_is_exported_beside_a_bundles_segmenter_with_a_gate(

@@ -207,7 +207,7 @@ def join_tables(
     """Add each table's cells to its images: by the image's name, or else by its lesion's."""
     by_path = {os.path.abspath(item.image): item for item in listing.images}
     finder = FileFinder(list(by_path), working_folder=False)
-    keys = [*glossary.names("image"), *glossary.names("lesion")]
+    keys = [*glossary.names("image"), *glossary.names("lesion"), "source"]  # the last is in ours
     decisive = {key for role in COLUMNS if role != "image" for key in glossary.names(role)}
     by_lesion: list[tuple[Path, Table]] = []
 

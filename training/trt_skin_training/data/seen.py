@@ -27,7 +27,9 @@ from trt_skin_training.data.dataset import Dataset
 from trt_skin_training.data.frames import frame_of
 from trt_skin_training.data.samples import Sample
 
-KEY = "isic_images_seen"
+# In a bundle's `training` record.
+_ISIC_NUMBERS, _HAD_PRIVATE = "isic_images_seen", "had_private_fingerprints"
+
 PUBLIC = PUBLIC_FINGERPRINTS  # hashed in model.json
 PRIVATE = "your-images.fingerprints"  # not hashed, so that it can be deleted
 
@@ -80,18 +82,31 @@ def learnt_from(
     ]
 
 
+def lacks_fingerprints(bundle: Bundle) -> bool:
+    """True of a bundle of format 1, and of one whose private fingerprints have been deleted."""
+    if (bundle.folder / PRIVATE).exists():
+        return False
+    return bundle.metadata.training.get(_HAD_PRIVATE) or not (bundle.folder / PUBLIC).exists()
+
+
 def seen_in(training: dict[str, Any]) -> set[int]:
     """The ISIC numbers in a bundle's `training` record."""
-    steps = zlib.decompress(base64.b64decode(training[KEY])) if KEY in training else b""
+    packed = training.get(_ISIC_NUMBERS)
+    steps = zlib.decompress(base64.b64decode(packed)) if packed else b""
     return set(accumulate(map(int, steps.split())))
 
 
-def record(samples: Iterable[Sample], earlier: Iterable[dict[str, Any]]) -> dict[str, str]:
-    """The entry for a bundle that was made from `samples`, on top of the `earlier` records."""
+def record(
+    samples: Iterable[Sample], earlier: Sequence[dict[str, Any]], public: bool
+) -> dict[str, Any]:
+    """The entries for a bundle that was made from `samples`, on top of the `earlier` records."""
     numbers = {sample.isic_number for sample in samples if sample.isic_number is not None}
     ordered = sorted(numbers.union(*map(seen_in, earlier)))
     steps = " ".join(str(b - a) for a, b in pairwise([0, *ordered]))
-    return {KEY: base64.b64encode(zlib.compress(steps.encode())).decode()}
+    return {
+        _ISIC_NUMBERS: base64.b64encode(zlib.compress(steps.encode())).decode(),
+        _HAD_PRIVATE: not public or any(training.get(_HAD_PRIVATE) for training in earlier),
+    }
 
 
 def _listed_in(records: list[dict[str, Any]], dataset: Dataset) -> set[Path]:

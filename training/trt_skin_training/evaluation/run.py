@@ -6,6 +6,7 @@ import math
 from collections.abc import Iterable, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
+from itertools import islice
 from pathlib import Path
 from typing import Any
 
@@ -56,7 +57,9 @@ def evaluate(
             f"{output} holds an evaluation: pass --overwrite, or choose a new folder"
         )
     # A threshold belongs to one bundle's scores, but a sensitivity means the same for both.
-    loads = [(model, sensitivity, threshold), *[(against, sensitivity, None)] * bool(against)]
+    loads = [(model, sensitivity, threshold)]
+    if against:
+        loads.append((against, sensitivity, None))
     bundles = [Bundle.open(name).at(*point) for name, *point in loads]
     judges, by = [b.metadata for b in bundles], list(dict.fromkeys(map(column_key, by)))
     datasets = load_datasets(data, glossary, judges[0].classes, by)
@@ -109,6 +112,7 @@ def _choose(dataset: Dataset, split: str, by: list[str], bundles: list[Bundle]) 
         "listed": len(dataset.samples),
         "learnt_from": len(chosen) - len(samples),
         "learnt_from_but_scored": len(samples) - len(unseen),
+        "lacks_fingerprints": any(map(seen.lacks_fingerprints, bundles)),
     }
     by = [column for column in by if any(cell_of(s, column) for s in dataset.samples)]
     for column in by:
@@ -157,8 +161,8 @@ def _write(
 
     with atomic_text(folder / "evaluation.csv") as file:
         for place, (evaluation, report) in enumerate(zip(evaluations, reports, strict=True)):
-            header, *rows = evaluation.rows(by, report["data"])
-            csv.writer(file).writerows(map(cell, row) for row in [header] * (place == 0) + rows)
+            rows = islice(evaluation.rows(by, report["data"]), 1 if place else 0, None)
+            csv.writer(file).writerows(map(cell, row) for row in rows)
     write_atomically(folder / "evaluation.html", page(evaluations, reports))
     whole = reports[0] if len(reports) == 1 else {"format_version": FORMAT_VERSION, "sets": reports}
     write_atomically(folder / "evaluation.json", json.dumps(whole, indent=1).encode())

@@ -54,6 +54,11 @@ def notes(report: Report) -> Iterator[str]:
         yield f"Left out, as a model learnt from them or from their lesions: {count:,} images."
     if count := report["learnt_from_but_scored"]:
         yield f"The model was trained or tuned on {count:,} of them, so the figures flatter it."
+    if report["lacks_fingerprints"]:
+        yield (
+            "A bundle lacks fingerprints of images that it learnt from. If any are among these "
+            "under other names, the figures flatter it."
+        )
     if count := report["identical_masks"]:
         yield (
             f"{count:,} true masks are the model's own, pixel for pixel. If they were copied from "

@@ -45,7 +45,8 @@ class Plot(leather.Chart):
 
     def curve(self, points: list[list[float]], colour: str, name: str = "") -> None:
         self.add_series(leather.Series(points), _Line(colour))
-        self.legend += [(name, "line", colour)] * bool(name)
+        if name:
+            self.legend.append((name, "line", colour))
 
     def dots(self, points: list[list[float]], colour: str, name: str) -> None:
         self.add_series(leather.Series(points), _Dots(colour, 4.5))
