@@ -289,6 +289,17 @@ def test_a_corrected_mask_is_the_users(infer):
     assert Path("out/masks/1_segmentation.png").read_bytes() == b"corrected"
 
 
+def test_a_corrected_mask_that_outlives_its_row_is_no_input_for_any_shard(infer):
+    photos("d", 1, 2), photos("d/z", 3, 4)
+    for mode in ("--resume", "--overwrite", "--overwrite"):
+        for shard in ("0/2", "1/2"):
+            infer("d", "-o", "d", "--shard", shard, mode)
+        if mode == "--resume":
+            save(Path("d/masks/2_segmentation.png"), 9), Path("d/2.png").unlink()
+        else:
+            assert reds("d") == [1, 3, 4] and Path("d/masks/2_segmentation.png").exists()
+
+
 def test_a_corrected_mask_keeps_its_row_while_its_image_is_away(infer):
     photos("in", 1, 2)
     save(Path("visits.csv"), b"image\nin/1.png\nin/2.png\n")

@@ -112,6 +112,11 @@ class Project:
         else:
             copy = self.chance.choice([shutil.copy, shutil.copy2 if POSIX else shutil.copy])
             shutil.copytree(old, new, symlinks=True, copy_function=copy)
+        if self.chance.random() < 0.5:  # other pictures take the old place
+            for name in ("always.png", *NAMES):
+                if (new / "in" / name).exists():
+                    (old / "in" / name).unlink(missing_ok=True)
+                    save(old / "in" / name, self.picture())
         os.chdir(new)
         self.finish()
 
@@ -233,6 +238,8 @@ WEIGHTS = {
 @pytest.mark.parametrize("seed", SEEDS)
 def test_any_history_ends_as_a_fresh_run_would(seed, fake_bundle, tmp_path, monkeypatch):
     monkeypatch.setattr("trt_skin.model.open_backend", fake.open_backend)
+    if seed % 2 and POSIX:  # so that stamps are trusted, as those of older files are
+        monkeypatch.setattr("trt_skin.outputs.identity._COARSEST_CLOCK", 0)
     monkeypatch.chdir(tmp_path)
     project = Project(seed, fake_bundle, tmp_path)
     for event in [*project.chance.choices(list(WEIGHTS), list(WEIGHTS.values()), k=25), "finish"]:

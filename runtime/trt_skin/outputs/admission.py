@@ -61,6 +61,7 @@ class Admission:
         self._own, self._folder, self._run, self._mode = own, own.parent, run, mode
         self._listing, self._bundle = listing, bundle
         self._tables = [manifest.path for manifest in listing.manifests()]
+        self.corrected: list[str] = []  # files of deleted results, kept since the user changed them
 
     def enter(self, plan: Callable[[Record], Plan]) -> Record:
         """Leave only results that the run may be joined with, or raise before touching any.
@@ -179,7 +180,7 @@ class Admission:
                 return others.is_claimed(name) or (others.is_live(name) and theirs.is_ours(name))
 
             names = files.present(filter(layout.is_inside, chain(claimed, *written)))
-            files.remove(name for name in names if not is_theirs(name))
+            self.corrected = files.remove(name for name in names if not is_theirs(name))
             files.remove_partial(name for name in claimed if not others.is_claimed(name))
 
 

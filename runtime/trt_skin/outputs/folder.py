@@ -15,7 +15,6 @@ from trt_skin.answers.columns import Columns
 from trt_skin.bundle import Bundle
 from trt_skin.files import atomic_path
 from trt_skin.outputs import admission, layout
-from trt_skin.outputs.admission import Admission
 from trt_skin.outputs.identity import Move, Places
 from trt_skin.outputs.options import Mode, OutputOptions
 from trt_skin.outputs.ownership import ForeignFileError, Ownership, hash_of_file
@@ -25,6 +24,8 @@ from trt_skin.outputs.saving import Saved, Saver
 from trt_skin.record.index import Record
 from trt_skin.record.journal import (
     FORMAT,
+    NO_INPUT,
+    Answer,
     Claim,
     End,
     Journal,
@@ -76,12 +77,13 @@ class OutputFolder:
         path.mkdir(parents=True, exist_ok=True)
         with ExitStack() as self._opened, self._alone():
             self._opened.callback(admission.hold(self._own).release)
-            self._known = Admission(self._own, self._run, mode, listing, bundle).enter(
-                self._planned
-            )
+            entry = admission.Admission(self._own, self._run, mode, listing, bundle)
+            self._known = entry.enter(self._planned)
             self._journal = Journal(self._own)
             self._opened.callback(self._journal.close)
             self._journal.write(self._run)
+            if entry.corrected:  # or they would turn up as inputs, for some shards and not others
+                self._journal.write(Answer(NO_INPUT, files=dict.fromkeys(entry.corrected, 0)))
             self._follow_move()
             self._earlier = self._read() if mode == "resume" else Record([])
             self._opened.enter_context(self._earlier)
@@ -219,9 +221,7 @@ class OutputFolder:
         """A shard that saw other inputs may have written these since we read its journal."""
         if self._shard[1] > 1:
             with self._read() as record:
-                files = Ownership(self.path, record)
-                files.remove(names)
-                names = list(files.present(names))
+                names = Ownership(self.path, record).remove(names)
         if names:
             raise ForeignFileError(self.path, names)
 

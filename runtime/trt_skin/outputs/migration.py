@@ -25,7 +25,7 @@ from trt_skin.outputs.options import OutputOptions
 from trt_skin.outputs.ownership import hash_of_file
 from trt_skin.outputs.reports import cells_of, fits, lists_for
 from trt_skin.record.journal import (
-    KEY_BITS,
+    NO_INPUT,
     Answer,
     Count,
     Files,
@@ -46,7 +46,6 @@ SHIPPED_DIGEST = "15845fcefc0cb01a2653d55c0317cbe965054752367082658b5ff2874dd92b
 
 _MOST_REPEATS = 1 << 20  # a file that was listed again got the next free key
 _WITH_A_LIST = ("jsonl", "features", "gallery", "isic")
-_NO_INPUT = (1 << KEY_BITS) - 1
 _MOST_BASES = 2000
 _MOST_SEARCHES = 20
 
@@ -148,7 +147,7 @@ class Migration:
                     self._fill(answer, line)
                     answer.stamp = self._stamp(place, line, journal, proved)
             except (ValueError, TypeError):  # a damaged line has no row to keep, but its files
-                answer = Answer(_NO_INPUT, files=answer.files)
+                answer = Answer(NO_INPUT, files=answer.files)
             yield answer
             if line.film:
                 filmed[line.name] = filmed.get(line.name, 0) + 1

@@ -73,14 +73,17 @@ class Ownership:
             elif _exists(self._prefix + name):
                 yield name
 
-    def remove(self, names: Iterable[str]) -> None:
-        """Delete those that are ours, and the folders that this leaves empty."""
-        emptied = set()
+    def remove(self, names: Iterable[str]) -> list[str]:
+        """Delete those that are ours, and the folders that this leaves empty. Return the others."""
+        emptied, others = set(), []
         for name in self.present(filter(layout.is_inside, names)):
             if self.is_ours(name):
                 os.unlink(self._prefix + name)
                 emptied.add(name.rpartition("/")[0])
+            else:
+                others.append(name)
         self._prune(emptied)
+        return others
 
     def remove_partial(self, names: Iterable[str]) -> None:
         """Delete what a kill left of the files that were being written under these claims."""

@@ -19,6 +19,7 @@ from xxhash import xxh3_64_hexdigest
 
 FORMAT = 2  # trt-skin 0.1.0 wrote the first, and no number
 KEY_BITS = 40  # an input's key is its run's number, and then a count
+NO_INPUT = (1 << KEY_BITS) - 1  # the key of an answer that has no row, and only names files
 NAMELESS = "?"  # begins the name of what could not even be listed, which has no files
 
 Count = Annotated[int, Meta(ge=0, le=2**63 - 1)]
