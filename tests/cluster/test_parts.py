@@ -7,12 +7,15 @@ import subprocess
 import sys
 from contextlib import closing
 from pathlib import Path
+from types import SimpleNamespace
+from unittest.mock import Mock
 
 import pytest
 
 from tests.runtime import fake
 from tests.runtime.conftest import fake_bundle, infer  # noqa: F401
 from tests.runtime.pictures import save, write_video
+from trt_skin.cluster import connection
 from trt_skin.cluster.actor import Actor, ModelSpec
 from trt_skin.cluster.plan import Actors, chunks, plan_actors
 from trt_skin.errors import TrtSkinError
@@ -104,6 +107,14 @@ def test_a_wrong_call_is_one_line(infer, monkeypatch, arguments, cause):
     save(Path("in/a.png"))
     (line,) = infer(*arguments, status=2).stderr.splitlines()
     assert cause in line and not list(Path().glob("out/*"))
+
+
+def test_a_cluster_that_does_not_start_here_is_one_line(infer, monkeypatch):
+    ray = SimpleNamespace(shutdown=lambda: None)
+    monkeypatch.setattr(connection, "_import_ray", lambda on_loopback: ray)
+    monkeypatch.setattr(connection, "_start", Mock(side_effect=Exception("timed out\nat length")))
+    message = infer(save(Path("a.png")), "-o", "out", "--ray", "local", status=2).stderr
+    assert message.startswith("Error: Ray could not start (timed out): try again")
 
 
 def test_an_address_that_nothing_answers_is_one_line(tmp_path):

@@ -36,6 +36,11 @@ def connected(address: str) -> Iterator[None]:
                 ray.init(address, **quiet)
         except Exception as error:  # a node that is slow to start raises nothing narrower
             cause = str(getattr(error, "strerror", None) or error).partition("\n")[0]
+            if address == LOCAL:  # it gives up on a process that needs over 15 s to start
+                raise TrtSkinError(
+                    f"Ray could not start ({cause}): try again when this machine is less busy, "
+                    "or leave out --ray, since one machine does not need it"
+                ) from error
             raise TrtSkinError(
                 f"cannot reach the Ray cluster '{address}' ({cause}): "
                 "check `ray status`, and run this on one of the cluster's machines"
