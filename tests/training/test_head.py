@@ -4,6 +4,7 @@ import numpy as np
 import pytest
 from sklearn.kernel_ridge import KernelRidge
 
+from trt_skin_training.head.familiarity import Others
 from trt_skin_training.head.features import Features
 from trt_skin_training.head.fitting import Plan, fit_head, operating_curve, refit_head
 from trt_skin_training.head.kelm import Kelm, calibrate
@@ -104,12 +105,29 @@ def test_the_gate_flags_a_kind_of_picture_that_is_too_near_for_the_gaussian(rng,
         return clusters(rng, count).values + np.float32(4 * np.eye(24)[0])
 
     gated = fit_head(
-        clusters(rng, 900), clusters(rng, 600), plan(), [close_ups(400), close_ups(400)]
+        clusters(rng, 900), clusters(rng, 600), plan(), Others([close_ups(400), close_ups(400)])
     )
     assert flagged(base, close_ups(1000)) < 0.5 and flagged(gated, close_ups(1000)) > 0.9
     assert flagged(gated, clusters(rng, 1000).values) < 0.1
     own, _ = refitted(gated, shifted(clusters(rng, 200), 4 * np.eye(24)[0]))
     assert flagged(own, close_ups(1000)) < 0.1
+
+
+def test_clutter_teaches_a_second_gate_to_flag_milder_pictures_too(rng, base):
+    def pictures(axis, by):
+        return clusters(rng, 1000).values + np.float32(by * np.eye(24)[axis])
+
+    others = Others([pictures(0, 4), pictures(0, 4)], pictures(1, 12))
+    fit = fit_head(clusters(rng, 900), clusters(rng, 600), plan(), others)
+    assert flagged(base, pictures(1, 4)) < 0.5 and flagged(fit, pictures(1, 4)) > 0.8
+    assert flagged(fit, pictures(0, 4)) > 0.9 and flagged(fit, pictures(0, 0)) < 0.1
+    own, _ = refitted(fit, shifted(clusters(rng, 200), 4 * np.eye(24)[0]))
+    assert flagged(own, pictures(1, 4)) > 0.7
+
+
+def test_the_curve_promises_no_more_than_its_images_can_show(rng):
+    held = clusters(rng, 38, (0, 0, 1))
+    assert operating_curve(np.outer(rng.random(38), [0, 0, 1]), held, [2])[-1][0] == 0.97
 
 
 def test_a_refit_makes_the_clinic_familiar_and_nothing_else(rng, base):

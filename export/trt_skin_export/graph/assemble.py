@@ -41,10 +41,10 @@ _ANSWERS = """
 """
 _UNGATED = "familiarity = Div(one, farness)"
 _GATED = """
-    votes = Mul(x, gate)
-    vote = ReduceSum<keepdims=0>(votes, by_row)
-    gate_logits = Add(vote, gate_bias)
-    opening = Sigmoid(gate_logits)
+    votes = MatMul(x, gates)
+    gate_logits = Add(votes, gate_biases)
+    narrowest = ReduceMin<keepdims=0>(gate_logits, by_row)
+    opening = Sigmoid(narrowest)
     familiarity = Div(opening, farness)
 """
 
@@ -54,7 +54,7 @@ def head_graph(head: HeadWeights) -> onnx.GraphProto:
     graph = onnx.parser.parse_graph(
         f"head (float[batch, {len(head.centre)}] features) => "
         f"(float[batch, {len(head.bias)}] probabilities, float[batch] familiarity) "
-        f"{{{_ANSWERS} {_UNGATED if head.gate is None else _GATED}}}"
+        f"{{{_ANSWERS} {_UNGATED if head.gates is None else _GATED}}}"
     )
     public = {value.name for value in (*graph.input, *graph.output)}
     for node in graph.node:

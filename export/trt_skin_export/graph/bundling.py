@@ -21,6 +21,7 @@ from trt_skin_training.checkpoint import Checkpoint
 from trt_skin_training.configs import SaliencyConfig
 from trt_skin_training.data.dataset import load_for_training, select
 from trt_skin_training.data.flips import balance_by_flips
+from trt_skin_training.head.familiarity import CLUTTER_NEEDS, Others
 from trt_skin_training.head.fitting import fit_head
 from trt_skin_training.networks.backbone import make_backbone
 from trt_skin_training.networks.pipeline import (
@@ -54,8 +55,9 @@ def export(segmenter: str, classifier: str, unfamiliar: Sequence[Path], request:
     extractor = FeatureExtractor(networks.graphs, metadata.host_steps, metadata.frame_size)
     samples = balance_by_flips(writer.train) if networks.classifier.flips else writer.train
     train, val = (extractor.features(each, writer.classes) for each in (samples, writer.val))
-    strange = [extractor.values(each) for each in strangers]
-    fit = fit_head(train, val, writer.plan(networks), strange)
+    clutter = extractor.clutter_values() if len(val) >= CLUTTER_NEEDS else None
+    given = [extractor.values(each) for each in strangers]
+    fit = fit_head(train, val, writer.plan(networks), Others(given, clutter))
     metadata = replace(metadata, int8_ranges=extractor.ranges(writer.train))
     return writer.write(
         replace(networks, metadata=metadata),

@@ -16,6 +16,7 @@ from trt_skin_training.evaluation.answers import Answers
 from trt_skin_training.evaluation.bootstrap import bounded, estimate
 from trt_skin_training.evaluation.figures import Values, decisions, malignant_probability, of_shares
 
+DEFAULT_SENSITIVITY = 0.9  # what a bundle's own threshold is set for
 TARGETS = (80, 90, 95)  # per cent
 FOLDS = 10
 

@@ -24,10 +24,10 @@ from trt_skin_training.data.dataset import Dataset, load_datasets
 from trt_skin_training.data.samples import Sample
 from trt_skin_training.evaluation import terminal
 from trt_skin_training.evaluation.answers import answer, true_class, true_malignancy
+from trt_skin_training.evaluation.operating_points import DEFAULT_SENSITIVITY
 from trt_skin_training.evaluation.report import FORMAT_VERSION, Evaluation, Scored, cell_of
 
 MOST_VALUES = 100  # in a column that the figures are broken down by
-DEFAULT_SENSITIVITY = 0.9  # what a bundle's own threshold is set for
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
-"""Fitting what a head takes for familiar: a Gaussian around its images, and a gate."""
+"""Fitting what a head takes for familiar: a Gaussian around its images, and gates."""
 
-from dataclasses import replace
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 from numpy.typing import NDArray
@@ -14,8 +15,18 @@ TOLERATED_SHARE = 0.03  # of a clinic's images, flagged after a refit
 # How much of a clinic's spread a refit adds: the first that leaves at most the second flagged.
 # Past the second, pictures of other things begin to pass, so it takes more to go on.
 WIDENINGS = {0.02: 0.04, 0.07: 0.25, 0.2: 0.25, 1.0: 1.0}
-LET_THROUGH = 0.05  # of the held-out pictures that the gate is to stop
-GATE_OPEN = 2.0  # a logit at which the gate takes little from the familiarity
+LET_THROUGH = 0.05  # of the held-out pictures that a gate is to stop
+TAKEN_FOR_CLUTTER = 0.005  # of validation images
+CLUTTER_NEEDS = round(2 / TAKEN_FOR_CLUTTER)  # fewer validation images cannot place that gate
+GATE_OPEN = 2.0  # a logit at which a gate takes little from the familiarity
+
+
+@dataclass(frozen=True)
+class Others:
+    """The features of pictures to flag."""
+
+    given: Sequence[NDArray] = ()  # the user's: some to fit on, and some held out
+    clutter: NDArray | None = None
 
 
 def gaussian(covariance: NDArray, count: int, floor: float = 0) -> dict[str, NDArray]:
@@ -41,20 +52,38 @@ def least_familiar(scores: NDArray) -> float:
 
 
 def gated(
-    head: HeadWeights, threshold: float, known: NDArray, strange: NDArray, held: NDArray
+    head: HeadWeights, threshold: float, known: NDArray, held: NDArray, others: Others
 ) -> HeadWeights:
-    """`head` with Fisher's discriminant between two kinds of picture as its gate.
+    """`head` with a gate against each kind of other picture. `held` are more images like `known`.
 
-    The gate is set to flag all but a few of the `held` ones of the `strange` kind.
+    A network that has learnt only from skin makes many other things look like skin to the Gaussian.
     """
+
+    def passing(gate: NDArray, values: NDArray) -> NDArray:
+        """The bias at which each picture's familiarity would just reach the threshold."""
+        share = (threshold / head.nearness(values)).clip(max=1 - 1e-6)
+        return np.log(share / (1 - share)) - (values - head.centre) @ gate
+
+    gates, biases = [], []
+    if others.given:
+        examples, more = others.given
+        gates.append(gate := _discriminant(known, examples))
+        biases.append(np.quantile(passing(gate, more), LET_THROUGH))
+    if others.clutter is not None:
+        # Real pictures lie between clutter and dermoscopy, so this gate stands close to the latter.
+        gates.append(gate := _discriminant(known, others.clutter))
+        near = held[head.nearness(held) > threshold]
+        biases.append(np.quantile(passing(gate, near), 1 - TAKEN_FOR_CLUTTER))
+    if not gates:
+        return head
+    return replace(head, gates=np.stack(gates, 1), gate_biases=np.array(biases, np.float32))
+
+
+def _discriminant(known: NDArray, strange: NDArray) -> NDArray[np.float32]:
+    """Fisher's."""
     spread = np.cov(np.concatenate([x - x.mean(0) for x in (known, strange)]).T)
     spread += 0.01 * spread.diagonal().mean() * np.eye(len(spread))
-    gate = np.linalg.solve(spread, known.mean(0) - strange.mean(0)).astype(np.float32)
-    head = replace(head, gate=gate, gate_bias=np.zeros(1, np.float32))
-    # The bias at which each held picture's familiarity would just reach the threshold.
-    share = (threshold / head.nearness(held)).clip(max=1 - 1e-6)
-    needed = np.log(share / (1 - share)) - head.gate_logits(held)
-    return replace(head, gate_bias=np.quantile(needed, [LET_THROUGH]).astype(np.float32))
+    return np.linalg.solve(spread, known.mean(0) - strange.mean(0)).astype(np.float32)
 
 
 def widened(head: HeadWeights, threshold: float, clinic: Features, halves: NDArray) -> HeadWeights:
@@ -64,9 +93,9 @@ def widened(head: HeadWeights, threshold: float, clinic: Features, halves: NDArr
     of other things are flagged as before.
     """
     values = clinic.values
-    if head.gate is not None:
-        lack = GATE_OPEN - np.quantile(head.gate_logits(values), TOLERATED_SHARE)
-        head = replace(head, gate_bias=head.gate_bias + max(0.0, float(lack)))
+    if head.gates is not None:
+        lack = GATE_OPEN - np.quantile(head.gate_logits(values), TOLERATED_SHARE, axis=0)
+        head = replace(head, gate_biases=head.gate_biases + lack.clip(0).astype(np.float32))
     *along, across = 1 / head.precisions.astype(np.float64)
     own = head.axes * (np.array(along) - across) @ head.axes.T + across * np.eye(len(head.centre))
 

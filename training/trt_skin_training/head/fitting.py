@@ -9,8 +9,9 @@ from numpy.typing import NDArray
 
 from trt_skin.bundle import Thresholds
 from trt_skin_training.data.mixes import Mixes, balanced, draw_epoch
-from trt_skin_training.evaluation.operating_points import threshold_for
+from trt_skin_training.evaluation.operating_points import DEFAULT_SENSITIVITY, threshold_for
 from trt_skin_training.head import familiarity
+from trt_skin_training.head.familiarity import Others
 from trt_skin_training.head.features import Features
 from trt_skin_training.head.kelm import Kelm, calibrate, log_losses
 from trt_skin_training.head.selection import Selection
@@ -18,7 +19,6 @@ from trt_skin_training.head.weights import HeadWeights, direction, rbf, softmax
 
 GAMMAS, CS = (0.06, 0.25, 1.0), (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 LESION_AREA = 0.001
-SENSITIVITY = 0.9  # that the default threshold is set for
 LEAST_MALIGNANT = 10  # fewer images cannot show where that lies
 UNSEEN_MARGIN = 1.0  # on a threshold's odds, for a model that is meant for many clinics
 ANCHORS = 2.0  # in a refit, the least that the old landmarks weigh beside the new images
@@ -133,19 +133,16 @@ def assumed_mix(known: Features, held: Features, classes: int) -> tuple[NDArray,
         return mix, np.nan_to_num(mixes.offsets(held.sets, mix))
 
 
-def fit_head(train: Features, val: Features, plan: Plan, strange: Sequence[NDArray] = ()) -> Fit:
-    """Solve on `train`, and choose the KELM's settings, calibration and thresholds on `val`.
-
-    `strange` is the features of pictures to flag as unfamiliar: some to fit on, some held out.
-    """
+def fit_head(train: Features, val: Features, plan: Plan, others: Others | None = None) -> Fit:
+    """Solve on `train`, and choose the KELM's settings, calibration and thresholds on `val`."""
     known, held = train.labelled(), val.labelled()
     solution = Solution(known, plan, train.values.mean(0), None)
     mix, offsets = assumed_mix(known.originals(), held, plan.classes)
     choice = choose(solution.scores(held), held.labels, offsets)
     head = HeadWeights(**solution.tensors(choice), **familiarity.gaussian_around(train.values))
     least = familiarity.least_familiar(head.nearness(val.values))
-    if strange:
-        head = familiarity.gated(head, least, train.values, *strange)
+    if others:
+        head = familiarity.gated(head, least, train.values, val.values, others)
     curve = operating_curve(softmax(head.logits(held.values)), held, plan.malignant)
     return _fit(head, least, curve, choice, mix)
 
@@ -186,14 +183,15 @@ def refit_head(
 def _fit(
     head: HeadWeights, least: float, curve: list[list[float]], choice: Choice, mix: NDArray
 ) -> Fit:
-    thresholds = Thresholds(LESION_AREA, least, {s: t for s, t in curve}.get(SENSITIVITY))
+    thresholds = Thresholds(LESION_AREA, least, {s: t for s, t in curve}.get(DEFAULT_SENSITIVITY))
     return Fit(head, thresholds, curve, dict(zip(("gamma", "c"), choice.setting, strict=True)), mix)
 
 
 def operating_curve(p: NDArray, held: Features, malignant: Sequence[int]) -> list[list[float]]:
-    """For each sensitivity from 0.5 to 0.99, the threshold that reaches it in every data set.
+    """For each sensitivity from 0.5 up, the threshold that reaches it in every data set.
 
-    One threshold for the pooled images would follow the set with the most easy cases.
+    One threshold for the pooled images would follow the set with the most easy cases. The
+    curve ends where the smallest set can show no more: at n / (n + 1), for n malignant images.
     """
     sick = np.isin(held.labels, malignant)
     scores, sets = p[sick][:, malignant].sum(1), held.sets[sick]
@@ -201,7 +199,8 @@ def operating_curve(p: NDArray, held: Features, malignant: Sequence[int]) -> lis
         return []
     names, counts = np.unique(sets, return_counts=True)
     groups = [scores[sets == name] for name in names[counts >= LEAST_MALIGNANT]] or [scores]
-    wanted = np.arange(50, 100)
+    fewest = min(map(len, groups))
+    wanted = np.arange(50, 100 * fewest // (fewest + 1) + 1)
     lowest = np.array(
         [min(1, *(threshold_for(g, int(percent)) for g in groups)) for percent in wanted]
     )

@@ -1,6 +1,6 @@
 """A fitted head, and how its answers follow from the features.
 
-The arrays are NumPy's or, with `xp=torch`, PyTorch's. `trt_skin_export.graph.head` has the same
+The arrays are NumPy's or, with `xp=torch`, PyTorch's. `trt_skin_export.graph.assemble` has the same
 steps as an ONNX graph, and no bundle is written unless the two agree.
 """
 
@@ -39,8 +39,8 @@ class HeadWeights:
     bias: Array  # [classes], from the calibration
     axes: Array  # [F, K]: the training features' leading principal axes
     precisions: Array  # [K + 1]: 1 / variance along each, and then along all the others
-    gate: Array = None  # [F]: points from the pictures that `--unfamiliar` gave to dermoscopy
-    gate_bias: Array = None  # [1]
+    gates: Array = None  # [F, G]: each points from one kind of other picture to dermoscopy
+    gate_biases: Array = None  # [G]
 
     def tensors(self) -> dict[str, Array]:
         return {name: array for name, array in vars(self).items() if array is not None}
@@ -61,9 +61,10 @@ class HeadWeights:
         return 1 / (1 + distance / len(self.centre))
 
     def gate_logits(self, features: Array) -> Array:
-        return ((features - self.centre) * self.gate).sum(1) + self.gate_bias
+        return (features - self.centre) @ self.gates + self.gate_biases
 
     def familiarity(self, features: Array, xp: ModuleType = np) -> Array:
-        if self.gate is None:
+        if self.gates is None:
             return self.nearness(features)
-        return self.nearness(features) * (1 + xp.tanh(self.gate_logits(features) / 2)) / 2
+        narrowest = xp.amin(self.gate_logits(features), 1)
+        return self.nearness(features) * (1 + xp.tanh(narrowest / 2)) / 2
