@@ -36,9 +36,9 @@ gpu-check:
 	touch $@
 
 .venv/runtime: pyproject.toml .venv/python
-	$(UV) pip install --quiet --python .venv --editable '.$(EXTRAS)'
+	$(UV) pip install --quiet --compile-bytecode --python .venv --editable '.$(EXTRAS)'
 	touch $@
 
 .venv/dev: pyproject.toml .venv/python
-	$(UV) pip install --quiet --python .venv --editable '.[dev]'
+	$(UV) pip install --quiet --compile-bytecode --python .venv --editable '.[dev]'
 	touch $@

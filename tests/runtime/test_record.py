@@ -478,7 +478,7 @@ ODD = [
 ]
 
 
-@pytest.mark.parametrize("seed", range(int(os.environ.get("FUZZINGS", 3))))
+@pytest.mark.parametrize("seed", range(int(os.environ.get("TRT_SKIN_FUZZ", 3))))
 def test_a_damaged_journal_gives_the_right_answers_or_a_message(infer, seed):
     chance = random.Random(seed)
     photos("in", 1, 2)
