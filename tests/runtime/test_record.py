@@ -325,6 +325,20 @@ def test_a_list_that_is_named_as_a_source_is_not_replaced(infer, name, mode):
     assert mine.read_bytes() == table
 
 
+@pytest.mark.parametrize("way", ["itself", "list", pytest.param("link", marks=posix_only)])
+def test_overwrite_refuses_to_delete_an_overlay_that_is_a_source(infer, way):
+    photos("in", 1)
+    infer("in", "-o", "out", "--overlays")
+    before, source = tree(OUT), OUT / "overlays/1_overlay.jpg"
+    if way == "list":
+        source = save(Path("list.txt"), os.fsencode(source))
+    elif way == "link":
+        Path("in/link.jpg").symlink_to(source.absolute())
+        source = "in"
+    assert "1_overlay.jpg is a source" in infer(source, "-o", "out", "--overwrite", status=2).stderr
+    assert tree(OUT) == before
+
+
 def test_an_isic_mask_is_not_replaced_by_that_of_another_image_of_its_name(infer):
     infer(save(Path("p/ISIC_1.png"), 1), "-o", "out", "--isic")
     before = tree(OUT)

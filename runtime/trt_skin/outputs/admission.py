@@ -1,6 +1,7 @@
 """Whether a run may go into a folder, which journals there it joins, and the end of the others."""
 
 import errno
+import os
 from collections.abc import Callable
 from contextlib import ExitStack
 from itertools import chain
@@ -13,7 +14,7 @@ from trt_skin.bundle import Bundle
 from trt_skin.errors import TrtSkinError
 from trt_skin.files import TEMPORARY
 from trt_skin.outputs import layout, migration
-from trt_skin.outputs.identity import Places
+from trt_skin.outputs.identity import Places, file_of
 from trt_skin.outputs.migration import Migration, OldHeader
 from trt_skin.outputs.options import Mode
 from trt_skin.outputs.ownership import ForeignFileError, Ownership
@@ -137,10 +138,7 @@ class Admission:
         for name in self._run.files:
             path, is_new = self._folder / name, name not in ours
             if self._is_source(path):
-                raise TrtSkinError(
-                    f"{path} is a source, and the run would replace it: "
-                    "move it elsewhere, or choose another folder with -o"
-                )
+                raise self._source_error(name, "replace")
             if not is_new or not path.exists(follow_symlinks=False):
                 continue
             if name == layout.LESIONS or not path.is_file():  # a clinic's table may be called so
@@ -167,9 +165,6 @@ class Admission:
 
     def _clear(self, record: Record, stale: list[Path], lists: set[str]) -> None:
         """Delete the results of the `stale` journals, but for what another shard has taken."""
-        for path in (self._folder / name for name in lists.intersection(layout.LISTS)):
-            if path.is_file() and not self._is_source(path):
-                path.unlink()
         files = Ownership(self._folder, record)
         claimed = [name for path in stale for name in record.claims(path)]
         written = (record.files(path, live) for path in stale for live in (True, False))
@@ -179,9 +174,29 @@ class Admission:
             def is_theirs(name: str) -> bool:
                 return others.is_claimed(name) or (others.is_live(name) and theirs.is_ours(name))
 
-            names = files.present(filter(layout.is_inside, chain(claimed, *written)))
-            self.corrected = files.remove(name for name in names if not is_theirs(name))
+            present = files.present(filter(layout.is_inside, chain(claimed, *written)))
+            names = [name for name in present if not is_theirs(name)]
+            self._check_sources(names, files)
+            for path in (self._folder / name for name in lists.intersection(layout.LISTS)):
+                if path.is_file() and not self._is_source(path):
+                    path.unlink()
+            self.corrected = files.remove(names)
             files.remove_partial(name for name in claimed if not others.is_claimed(name))
+
+    def _check_sources(self, names: list[str], files: Ownership) -> None:
+        """Refuse to delete one of these files if it is an input, or a link leads there from one."""
+        places = Places(self._listing)
+        doomed = {os.path.normcase(places.of(f"{self._folder}/{name}")): name for name in names}
+        for path in map(file_of, self._listing.preview() if doomed else ()):
+            place = os.path.realpath(path) if os.path.islink(path) else places.of(path)
+            if (name := doomed.get(os.path.normcase(place))) and files.is_ours(name):
+                raise self._source_error(name, "delete")
+
+    def _source_error(self, name: str, verb: str) -> TrtSkinError:
+        return TrtSkinError(
+            f"{self._folder / name} is a source, and the run would {verb} it: "
+            "move it elsewhere, or choose another folder with -o"
+        )
 
 
 def _read_header(journal: Path) -> Header:
