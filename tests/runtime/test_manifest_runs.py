@@ -2,6 +2,7 @@
 
 import csv
 import json
+import os
 from pathlib import Path
 
 import pytest
@@ -97,3 +98,13 @@ def test_the_clinics_own_table_is_never_replaced_by_a_list(infer, table, name):
 def test_a_wrong_call_says_why_and_writes_nothing(infer, table, arguments, cause):
     assert cause in infer("-o", "out", *arguments, status=2).stderr
     assert not Path("out").exists()
+
+
+@pytest.mark.parametrize(("maker", "cause"), [("mkdir", "a folder"), ("mkfifo", "a pipe")])
+def test_a_row_that_names_something_other_than_a_file_says_what(infer, table, maker, cause):
+    if not hasattr(os, maker):
+        pytest.skip("needs pipes")
+    getattr(os, maker)("d/odd.png")
+    infer(save(table, b"image\na.png\nodd.png\ngone.png\n"), "-o", "out", status=1)
+    found, odd, gone = (row["error"] for row in read_rows(Path("out")))
+    assert not found and f"line 3 names {cause}" in odd and "line 4 names no file" in gone

@@ -79,10 +79,23 @@ class FileFinder:
 
 def at_path(written: str, folder: str, working_folder: bool = True) -> str | None:
     """The file at a path from a table's `folder` or, failing that, from the working folder."""
+    return next(filter(os.path.isfile, _places(written, folder, working_folder)), None)
+
+
+def why_no_file(written: str, folder: str) -> str:
+    """What a cell names, when no file was found for it."""
+    place = next(filter(os.path.exists, _places(written, folder)), None)
+    if place is None or os.path.isfile(place):
+        return "names no file that exists: check the path"
+    if os.path.isdir(place):
+        return "names a folder: give each image a row of its own"
+    return "names a pipe or a device: save the image as a file"
+
+
+def _places(written: str, folder: str, working_folder: bool = True) -> Iterator[str]:
     spellings = dict.fromkeys([written, written.replace("\\", "/")]) if written else ()
     bases = (folder, "") if working_folder else (folder,)
-    places = (os.path.join(base, path) for base in bases for path in spellings)
-    return next(filter(os.path.isfile, places), None)
+    return (os.path.join(base, path) for base in bases for path in spellings)
 
 
 def pictures_near(folder: str) -> Iterator[str]:

@@ -6,7 +6,7 @@ from collections.abc import Collection, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 
-from trt_skin.sources.finder import FileFinder, pictures_near
+from trt_skin.sources.finder import FileFinder, pictures_near, why_no_file
 from trt_skin.sources.tables import (
     NoHeaderError,
     Row,
@@ -157,8 +157,8 @@ def manifest_of(path: str, table: Table, glossary: Glossary, finder: FileFinder)
             found = find(written)
         except TableError as error:
             doubt = f"is ambiguous, as {error}"
-        cause = doubt or "names no file that exists: check the path"
-        error_text = None if found else f"{path}, line {row.line} {cause}"
+        cause = None if found else doubt or why_no_file(written, folder)
+        error_text = cause and f"{path}, line {row.line} {cause}"
         return Entry(row.line, written, found, error_text, row.cells, lesion, patient, bool(doubt))
 
     entries = map(entry, table.rows, images, spelt_alike(lesions), spelt_alike(patients))
