@@ -349,6 +349,24 @@ def test_odd_patient_tags_still_give_a_valid_seg(start, tmp_path):
         assert b"Segmentation" in report and b"Error" not in report
 
 
+@pytest.mark.filterwarnings("ignore:Invalid value", "ignore:The value length")
+def test_a_seg_takes_only_the_valid_ones_of_the_optional_identifiers(infer, tmp_path):
+    sources = {}
+    for name, number, study in ("good", "A1", "1.2.3"), ("bad", "A" * 17, "1.02.x"):
+        reference = Dataset()
+        reference.ReferencedSOPClassUID = "1.2.840.10008.3.1.2.3.1"
+        reference.ReferencedSOPInstanceUID = study
+        tags = {"AccessionNumber": number, "StudyID": number, "PatientID": 4 * number}
+        sources[name] = dicom(PIXELS, ReferencedStudySequence=[reference], **tags)
+        save(tmp_path / f"in/{name}.dcm", dicom_bytes(sources[name]))
+    infer("in", "-o", "out", "--dicom-seg")
+    good, bad = (dcmread(tmp_path / f"out/dicom-seg/{name}_seg.dcm") for name in sources)
+    assert (good.AccessionNumber, good.StudyID) == ("A1", "A1")
+    assert good.ReferencedStudySequence[0].ReferencedSOPInstanceUID == "1.2.3"
+    assert (bad.AccessionNumber, bad.StudyID, bad.get("ReferencedStudySequence")) == ("", "", None)
+    assert bad.PatientID == sources["bad"].PatientID
+
+
 def test_a_seg_that_cannot_be_made_is_an_error(infer, tmp_path):
     source = dicom(PIXELS)
     del source.StudyInstanceUID

@@ -14,10 +14,11 @@ from trt_skin.result import Result
 
 with needs_extra("dicom"):
     import highdicom
-    from pydicom import Dataset
+    from pydicom import Dataset, config
     from pydicom.multival import MultiValue
     from pydicom.sr.codedict import codes
     from pydicom.uid import VLPhotographicImageStorage, generate_uid
+    from pydicom.valuerep import validate_value
 
 _VERSION = trt_skin.__version__
 # The standard wants these present but lets them be empty, and devices often leave them out.
@@ -27,6 +28,7 @@ _MAY_BE_EMPTY = (
 )
 _IDENTITY = ("SOPClassUID", "SOPInstanceUID", "StudyInstanceUID", "SeriesInstanceUID")
 _KEPT = (*_IDENTITY, "Rows", "Columns", "LossyImageCompression")
+_MATCHED_BY = (*_IDENTITY, "PatientID")
 _PATIENT_AND_STUDY = (0x0008, 0x0010, 0x0012, 0x0020, 0x0032, 0x0038)  # groups of tags
 _RULES = {  # by a tag's name or its type
     "PatientSex": "[MFO]",
@@ -75,12 +77,14 @@ def encode_segmentation(content: Any, result: Result, bundle: Bundle) -> bytes |
 def _mend(source: Any) -> None:
     """Put right, or else empty, the values that devices write against the standard.
 
-    Names and identifiers stay as they are, since an archive matches the patient by them.
+    Names, the patient's ID and the image's UIDs stay as they are: an archive matches by them.
     """
     for tag in [tag for tag in source.keys() if tag.group in _PATIENT_AND_STUDY]:  # noqa: SIM118
         try:
             element = source[tag]
-        except Exception:  # a number that is none, or a length that does not fit its type
+            if element.keyword not in _MATCHED_BY:
+                _check_identifiers(element)
+        except Exception:  # also a number that is none, or a length that does not fit its type
             del source[tag]
             continue
         if (rule := _RULES.get(element.keyword) or _RULES.get(element.VR)) and not element.is_empty:
@@ -91,6 +95,17 @@ def _mend(source: Any) -> None:
         source.setdefault(name, None)
     if source.get("LossyImageCompression") not in ("00", "01"):
         source.pop("LossyImageCompression", None)
+
+
+def _check_identifiers(element: Any) -> None:
+    """Raise `ValueError` if it is an invalid identifier, or a sequence that holds one."""
+    if element.VR == "SQ":
+        for item in element.value:
+            for inner in item:
+                _check_identifiers(inner)
+    elif element.keyword.endswith(("ID", "IDs", "AccessionNumber")):
+        for value in element.value if element.VM > 1 else [element.value] * element.VM:
+            validate_value(element.VR, value, config.RAISE)
 
 
 def _orientation(source: Any) -> list[str] | None:
