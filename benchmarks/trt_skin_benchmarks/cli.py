@@ -10,7 +10,7 @@ import click
 import trt_skin
 from trt_skin.cli.options import model_options, output_option
 from trt_skin.errors import TrtSkinError
-from trt_skin.files import write_atomically
+from trt_skin.files import refuse_to_replace, write_atomically
 
 
 @click.command(context_settings={"show_default": True})
@@ -65,8 +65,8 @@ def bench(
         if len(earlier) > 2 or sources or output:
             raise click.UsageError("Comparing two reports takes no third, no SOURCE and no -o.")
         return click.echo(report.comparison(*earlier))
-    if output and (output / "report.json").exists() and not overwrite:
-        raise TrtSkinError(f"{output} holds a report: pass --overwrite, or choose a new folder")
+    if output and not overwrite:
+        refuse_to_replace(output, ["report.json", "report.html"])
     if output:
         output.mkdir(parents=True, exist_ok=True)
 

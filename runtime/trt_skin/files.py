@@ -2,10 +2,12 @@
 
 import hashlib
 import os
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TextIO
+
+from trt_skin.errors import TrtSkinError
 
 TEMPORARY = "." + "[0-9a-f]" * 16 + ".tmp"  # matches what a killed writer may leave
 
@@ -50,6 +52,15 @@ def write_atomically(path: Path | str, content: bytes, temporary_name: str | Non
         with suppress(OSError):
             os.unlink(temporary)
         raise
+
+
+def refuse_to_replace(folder: Path, names: Iterable[str]) -> None:
+    """For a command that was not given `--overwrite`, and is about to write these files."""
+    for name in names:
+        if (folder / name).exists(follow_symlinks=False):
+            raise TrtSkinError(
+                f"{folder} already holds {name}: pass --overwrite, or choose a new folder"
+            )
 
 
 def sha256(path: Path) -> str:

@@ -100,7 +100,7 @@ def test_bench_writes_a_report_that_can_be_compared(tiny_data, tiny_bundle, tmp_
     assert 1 <= report["host"][FREE]["mean_batch"] <= 32 and report["host"][LOADED]["ceiling"] > 0
     page = (tmp_path / "report.html").read_text("utf-8")
     assert page.count("<img") == page.count('src="data:image/svg') == 4
-    assert "holds a report" in trt_skin("bench", *options, status=2)
+    assert "holds report.json" in trt_skin("bench", *options, status=2)
 
     small["images_per_second"]["trt-skin infer"] /= 2
     (tmp_path / "slow.json").write_text(json.dumps(report))

@@ -121,7 +121,7 @@ def test_evaluate_reports_breaks_down_and_compares(tiny_data, tiny_bundle, tmp_p
     assert {row["site"] for row in rows} == {"'=<script>", "back"}
     assert "<script>" not in page and "=&lt;script&gt;" in page
     assert page.count("<img") == page.count('src="data:') >= 13
-    assert "holds an evaluation" in trt_skin(*command, status=2)
+    assert "holds evaluation.json" in trt_skin(*command, status=2)
 
 
 def test_evaluate_names_an_unknown_column_and_counts_unknown_labels(

@@ -17,6 +17,7 @@ from trt_skin.backends.host_steps import HostSteps
 from trt_skin.backends.onnxruntime import OnnxRuntimeBackend
 from trt_skin.bundle import DIAGNOSES, GRAPHS, METADATA, WEIGHTS, Bundle, BundleGraph, Metadata
 from trt_skin.errors import BundleError, TrtSkinError
+from trt_skin.files import refuse_to_replace
 from trt_skin.outputs.rows import printable
 from trt_skin.sources.manifests import Glossary
 from trt_skin_export.graph.assemble import with_head
@@ -30,6 +31,7 @@ from trt_skin_training.head.selection import Selection
 
 log = logging.getLogger("trt_skin.train")
 TOLERANCE = 5e-4  # of an output's largest value for that frame, or of 1 if that is larger
+_GRAPH_FILES = [f"{graph}.onnx" for graph in GRAPHS]
 
 # What one of a draft bundle's graphs should give for a batch of inputs.
 Reference = Callable[[BundleGraph, NDArray[np.uint8]], Sequence[NDArray]]
@@ -74,10 +76,8 @@ class BundleWriter:
     """
 
     def __init__(self, request: Request, base: Metadata | None = None) -> None:
-        if (request.output / METADATA).exists() and not request.overwrite:
-            raise TrtSkinError(
-                f"{request.output} already holds a bundle: pass --overwrite, or choose a new folder"
-            )
+        if not request.overwrite:
+            refuse_to_replace(request.output, [METADATA, WEIGHTS, *_GRAPH_FILES])
         self.request, known = request, base.classes if base else []
         self.datasets = load_for_training(request.data, request.glossary, known)
         for dataset in self.datasets:
@@ -117,7 +117,7 @@ class BundleWriter:
         folder, metadata = self.request.output, self._metadata(networks, fit, earlier, notes)
         graphs = [*networks.graphs[:-1], with_head(networks.graphs[-1], fit.head)]
         tensors = networks.tensors | {f"head.{k}": v for k, v in fit.head.tensors().items()}
-        stale = [*(f"{graph}.onnx" for graph in GRAPHS), seen.PUBLIC, seen.PRIVATE]
+        stale = [*_GRAPH_FILES, seen.PUBLIC, seen.PRIVATE]
         stale *= (folder / METADATA).exists()
         folder.parent.mkdir(parents=True, exist_ok=True)
         with tempfile.TemporaryDirectory(prefix=".export-", dir=folder.parent) as name:

@@ -93,7 +93,7 @@ def test_refit_takes_a_clinics_own_classes_and_keeps_the_masks(
     assert [result.label for result in results] == ["Mélanome", "bénin", "bénin"]
     assert results[0].malignant == results[0].probabilities["Mélanome"]
     trt_skin("build", "--model", tmp_path / "new", "--arch=sm86", "-o", tmp_path / "engines")
-    assert "already holds a bundle" in trt_skin(*command, status=2)
+    assert "already holds model.json" in trt_skin(*command, status=2)
 
 
 def test_refit_needs_no_pytorch_and_keeps_the_classes_that_a_clinic_lacks(

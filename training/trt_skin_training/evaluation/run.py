@@ -15,7 +15,7 @@ import click
 import trt_skin
 from trt_skin.bundle import Bundle, Metadata
 from trt_skin.errors import TrtSkinError
-from trt_skin.files import atomic_text, write_atomically
+from trt_skin.files import atomic_text, refuse_to_replace, write_atomically
 from trt_skin.outputs.rows import as_text, printable
 from trt_skin.sources.manifests import Glossary
 from trt_skin.sources.tables import column_key, some
@@ -28,6 +28,7 @@ from trt_skin_training.evaluation.operating_points import DEFAULT_SENSITIVITY
 from trt_skin_training.evaluation.report import FORMAT_VERSION, Evaluation, Scored, cell_of
 
 MOST_VALUES = 100  # in a column that the figures are broken down by
+JSON, CSV, HTML = FILES = "evaluation.json", "evaluation.csv", "evaluation.html"
 
 
 @dataclass(frozen=True)
@@ -52,10 +53,10 @@ def evaluate(
     threshold: float | None,
     **options: Any,
 ) -> None:
-    if output and (output / "evaluation.json").exists() and not overwrite:
-        raise TrtSkinError(
-            f"{output} holds an evaluation: pass --overwrite, or choose a new folder"
-        )
+    if output and (table := output / CSV).is_file() and any(map(table.samefile, data)):
+        raise TrtSkinError(f"{table} is the data, and would be replaced: choose another folder")
+    if output and not overwrite:
+        refuse_to_replace(output, FILES)
     # A threshold belongs to one bundle's scores, but a sensitivity means the same for both.
     loads = [(model, sensitivity, threshold)]
     if against:
@@ -159,10 +160,10 @@ def _write(
             return as_text(value)
         return "" if math.isnan(value) else f"{value:.6f}"
 
-    with atomic_text(folder / "evaluation.csv") as file:
+    with atomic_text(folder / CSV) as file:
         for place, (evaluation, report) in enumerate(zip(evaluations, reports, strict=True)):
             rows = islice(evaluation.rows(by, report["data"]), 1 if place else 0, None)
             csv.writer(file).writerows(map(cell, row) for row in rows)
-    write_atomically(folder / "evaluation.html", page(evaluations, reports))
+    write_atomically(folder / HTML, page(evaluations, reports))
     whole = reports[0] if len(reports) == 1 else {"format_version": FORMAT_VERSION, "sets": reports}
-    write_atomically(folder / "evaluation.json", json.dumps(whole, indent=1).encode())
+    write_atomically(folder / JSON, json.dumps(whole, indent=1).encode())

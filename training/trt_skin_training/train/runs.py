@@ -10,7 +10,7 @@ from trt_skin.bundle import Bundle
 from trt_skin.errors import TrtSkinError
 from trt_skin.outputs.rows import printable
 from trt_skin.sources.manifests import NO_GLOSSARY, Glossary
-from trt_skin_training.checkpoint import LAST, Checkpoint
+from trt_skin_training.checkpoint import BEST, LAST, Checkpoint
 from trt_skin_training.configs import ClassifierConfig, Config, Schedule
 from trt_skin_training.data import seen
 from trt_skin_training.data.dataset import load_for_training
@@ -59,6 +59,11 @@ def train(
     started = (output / LAST).exists()
     if started and not resume:
         raise TrtSkinError(f"{output} already holds a run: pass --resume, or choose a new folder")
+    if not started and (output / BEST).exists():
+        raise TrtSkinError(
+            f"{output} holds {BEST}, and no {LAST} to resume from: "
+            "move that file, or choose a new folder"
+        )
     schedule, where = Schedule(**settings), choose_device(device)
     bundle = Bundle.open(init) if init else None
     classes = bundle.metadata.classes if bundle else []
