@@ -12,11 +12,12 @@ from numpy.typing import NDArray
 
 from trt_skin.bundle import METADATA, Bundle, BundleGraph, Metadata, Thresholds
 from trt_skin.errors import TrtSkinError
+from trt_skin.outputs.rows import printable
 from trt_skin_export.graph.assemble import narrow_weights
 from trt_skin_export.graph.farm import attach_body
 from trt_skin_export.graph.observe import FeatureExtractor
 from trt_skin_export.graph.trace import trace_extractor, trace_segment
-from trt_skin_export.graph.writer import BundleWriter, Networks, Request
+from trt_skin_export.graph.writer import BundleWriter, Networks, Request, log
 from trt_skin_training.checkpoint import Checkpoint
 from trt_skin_training.configs import SaliencyConfig
 from trt_skin_training.data.dataset import load_for_training, select
@@ -50,6 +51,12 @@ def export(segmenter: str, classifier: str, unfamiliar: Sequence[Path], request:
     others = load_for_training(unfamiliar)
     strangers = [select(others, split, "image") for split in ("train", "val") if others]
     parts = _trained(segmenter, "segmenter"), _trained(classifier, "classifier")
+    if names := unrecorded(parts, [dataset.name for dataset in writer.datasets]):
+        log.warning(
+            "A network learnt from %s, which DATA lacks, so `evaluate` may score those images as "
+            "new: add it to DATA.",
+            printable(", ".join(names)),
+        )
     networks = _networks(*parts)
     metadata = networks.metadata
     extractor = FeatureExtractor(networks.graphs, metadata.host_steps, metadata.frame_size)
@@ -67,6 +74,13 @@ def export(segmenter: str, classifier: str, unfamiliar: Sequence[Path], request:
         bases=[part.base for part in parts],
         unfamiliar=[dataset.summary() for dataset in others],
     )
+
+
+def unrecorded(parts: Sequence[Trained], given: Sequence[str]) -> list[str]:
+    """The data sets that runs or their teachers learnt from, and that leave no fingerprints."""
+    runs = [part.record for part in parts if isinstance(part.base, Path)]
+    recipes = [recipe for run in runs for recipe in (run, *run.get("teachers", ()))]
+    return sorted({data["name"] for recipe in recipes for data in recipe["data"]}.difference(given))
 
 
 def _trained(source: str, kind: str) -> Trained:

@@ -176,6 +176,16 @@ def test_a_graph_that_disagrees_with_the_model_is_not_written(
     assert list(tmp_path.iterdir()) == []
 
 
+def test_data_that_a_run_learnt_from_and_export_lacks_is_named(tmp_path):
+    def recipe(*names, **more):
+        return {"data": [{"name": name} for name in names], **more}
+
+    run = bundling.Trained(None, recipe("a", "b", teachers=[recipe("c")]), [], tmp_path)
+    with_fingerprints = bundling.Trained(None, recipe("d"), [], Bundle.open())
+    assert bundling.unrecorded([run, with_fingerprints], ["a"]) == ["b", "c"]
+    assert bundling.unrecorded([run, with_fingerprints], ["a", "b", "c"]) == []
+
+
 def test_the_wrong_kind_of_checkpoint_is_named(tiny_data, tiny_runs, tmp_path):
     command = ("export", tiny_data, "-o", tmp_path, "--classifier", tiny_runs / "classifier")
     assert "holds a classifier" in trt_skin(
