@@ -17,18 +17,16 @@ from pathlib import Path
 from typing import Any
 
 import click
+import psutil
 
 from trt_skin.backends.select import NAMES
-from trt_skin.errors import TrtSkinError, needs_extra
+from trt_skin.errors import TrtSkinError
 from trt_skin.files import write_atomically
 from trt_skin.outputs import layout
 from trt_skin.record.journal import journal_name, whole_lines
 from trt_skin_benchmarks.ours import COMMAND
 from trt_skin_benchmarks.report import describe_machine
 from trt_skin_benchmarks.trials import ratio, workloads
-
-with needs_extra("bench", SystemExit):
-    import psutil
 
 WARM = 0.1  # the share of the images that counts as start-up
 _POLL = 0.02  # seconds

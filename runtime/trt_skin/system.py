@@ -4,7 +4,7 @@ import json
 import math
 import os
 import sys
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from functools import cache
 from importlib.metadata import EntryPoints, distribution
@@ -62,6 +62,11 @@ def _control_files(controller: str, *names: str) -> Iterator[tuple[Path, list[st
         for folder, name in product([group, *group.parents], names):
             with suppress(OSError):
                 yield root / folder, (root / folder / name).read_text().split()
+
+
+def in_forked_child(action: Callable[[], None]) -> None:
+    if hasattr(os, "register_at_fork"):  # Windows has no fork
+        os.register_at_fork(after_in_child=action)
 
 
 @cache

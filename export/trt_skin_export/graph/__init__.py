@@ -1,1 +1,1 @@
-"""Checkpoints to ONNX. Needs PyTorch."""
+"""Making bundles: `export` from checkpoints, and `refit`, which needs no PyTorch."""

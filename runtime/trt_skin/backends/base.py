@@ -3,9 +3,8 @@
 import ctypes
 import math
 import mmap
-import os
 from abc import ABC, abstractmethod
-from collections.abc import Buffer, Callable, Sequence
+from collections.abc import Buffer, Sequence
 from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import cached_property
@@ -230,8 +229,3 @@ def brief(error: object) -> str:
 def abandon(thing: object) -> None:
     """Never destroy it. In a forked child, its destructor would wait for the parent's threads."""
     ctypes.pythonapi.Py_IncRef(ctypes.py_object(thing))
-
-
-def in_forked_child(action: Callable[[], None]) -> None:
-    if hasattr(os, "register_at_fork"):  # Windows has no fork
-        os.register_at_fork(after_in_child=action)

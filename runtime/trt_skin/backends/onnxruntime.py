@@ -15,14 +15,13 @@ from trt_skin.backends.base import (
     Outputs,
     abandon,
     brief,
-    in_forked_child,
     output_names,
 )
 from trt_skin.backends.cache import DerivedGraph
 from trt_skin.backends.select import precisions_of
 from trt_skin.bundle import BundleGraph
 from trt_skin.errors import BackendError
-from trt_skin.system import THREADS_ALONE, core_count
+from trt_skin.system import THREADS_ALONE, core_count, in_forked_child
 
 CUDA = "CUDAExecutionProvider"
 

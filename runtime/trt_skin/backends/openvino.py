@@ -19,7 +19,6 @@ from trt_skin.backends.base import (
     Outputs,
     abandon,
     brief,
-    in_forked_child,
     input_shape,
     output_names,
 )
@@ -27,7 +26,7 @@ from trt_skin.backends.cache import DerivedGraph, key, only_maker, read_entry, w
 from trt_skin.backends.select import precisions_of
 from trt_skin.bundle import BundleGraph
 from trt_skin.errors import BackendError
-from trt_skin.system import THREADS_ALONE, cache_folder, core_count
+from trt_skin.system import THREADS_ALONE, cache_folder, core_count, in_forked_child
 
 # OpenVINO's converter reports each import to Intel. OpenVINO runs without it.
 _CONVERTER = "openvino.tools.ovc"

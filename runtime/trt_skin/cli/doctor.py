@@ -149,16 +149,14 @@ def _choice(folder: str | None) -> Iterator[Finding]:
 def _opened(backend: str, folder: str | None) -> str:
     from contextlib import closing
 
-    import numpy as np
-
     from trt_skin.backends.select import open_backend
     from trt_skin.bundle import Bundle
+    from trt_skin.workers.worker import warm_up
 
     try:
         bundle = Bundle.open(folder)
-        size = bundle.metadata.frame_size
         with closing(open_backend(bundle, backend, ["cpu"])) as opened:
-            opened.run([np.zeros((size, size, 3), np.uint8)])  # OpenVINO compiles only now
+            warm_up(opened, bundle)  # OpenVINO compiles only now
             return str(opened)
     except BundleError:  # reported above
         return f"{backend} on cpu"

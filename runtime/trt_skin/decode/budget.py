@@ -14,7 +14,7 @@ from functools import cache, partial
 from typing import Any
 
 from trt_skin.errors import ImageError
-from trt_skin.system import memory_limit
+from trt_skin.system import in_forked_child, memory_limit
 
 _LARGEST = 1 << 30
 _PARTS = 32
@@ -130,5 +130,4 @@ def _start_afresh() -> None:
     _budget = _Budget()
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_start_afresh)
+in_forked_child(_start_afresh)

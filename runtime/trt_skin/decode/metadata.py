@@ -17,7 +17,7 @@ from trt_skin.decode.picture import Conversion
 Info = Mapping[Any, Any]
 
 _Tag = ExifTags.Base
-_UNCALIBRATED, _ADOBE_RGB = 0xFFFF, 2  # EXIF's ColorSpace
+_ADOBE_RGB = 2  # EXIF's ColorSpace
 _XMP_ORIENTATION = re.compile(rb'tiff:Orientation(?:="|>)([0-9])')
 
 

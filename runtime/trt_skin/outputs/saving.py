@@ -22,8 +22,8 @@ from trt_skin.workers.worker import Work
 
 log = logging.getLogger(__name__)
 
-# Plain tuples, which cost the main process least to send and receive.
-Tag = tuple[int, Files, str, str]  # the input's key, its files to leave alone, stamp and content
+# A plain tuple, which costs the main process least to receive. A task's tag is one too: the input's
+# key, its files to leave alone, its stamp and its content's hash.
 Saved = tuple[bytes, str, str | None]  # the journal's line, the status, and an error's message
 
 _DEEPEST = 500  # folders; making and deleting a deeper tree runs into Python's limit on recursion
