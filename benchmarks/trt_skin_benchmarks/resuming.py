@@ -15,7 +15,7 @@ import trt_skin
 from trt_skin.outputs.folder import OutputFolder
 from trt_skin.outputs.options import OutputOptions
 from trt_skin.record.journal import Settings, journal_name
-from trt_skin.sources.item import Still
+from trt_skin.sources.inputs import Still
 from trt_skin.sources.listing import Listing
 from trt_skin.synthetic import draw
 from trt_skin.workers.worker import Work

@@ -17,7 +17,7 @@ from trt_skin.bundle import Bundle
 from trt_skin.decode import ImageSource
 from trt_skin.errors import ImageError, TrtSkinError
 from trt_skin.result import Result
-from trt_skin.sources.item import Input, Still, Task, describe
+from trt_skin.sources.inputs import Input, Still, Task, describe
 from trt_skin.sources.listing import Listing
 from trt_skin.streaming import Pipeline, Stages
 from trt_skin.workers.pool import Pool, shares

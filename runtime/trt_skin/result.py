@@ -24,7 +24,7 @@ from trt_skin.decode.picture import Pixels, Spacing, shrink
 from trt_skin.errors import ImageError
 from trt_skin.masks.measures import Measures, measure
 from trt_skin.masks.runs import Runs
-from trt_skin.sources.item import Input
+from trt_skin.sources.inputs import Input
 from trt_skin.sources.kinds import kind_of_file
 from trt_skin.sources.stills import stills_of
 

@@ -19,7 +19,7 @@ from trt_skin.cluster import connection
 from trt_skin.cluster.actor import Actor, ModelSpec
 from trt_skin.cluster.plan import Actors, chunks, plan_actors
 from trt_skin.errors import TrtSkinError
-from trt_skin.sources.item import Input, Task
+from trt_skin.sources.inputs import Input, Task
 
 # ruff: noqa: F811
 

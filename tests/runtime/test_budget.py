@@ -14,7 +14,7 @@ from tests.runtime.test_dicom import deflated
 from trt_skin import ImageError
 from trt_skin.decode import budget, photos, read_frame, read_picture
 from trt_skin.decode.read import must_queue
-from trt_skin.sources.item import Input
+from trt_skin.sources.inputs import Input
 from trt_skin.sources.stills import dicom_stills
 
 MIB = 1 << 20

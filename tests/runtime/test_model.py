@@ -21,7 +21,7 @@ from tests.runtime.pictures import SKIN, encoded, iou, lesion, save, true_mask, 
 from tests.tiny import trt_skin as run_command
 from trt_skin.model import Model
 from trt_skin.server.batcher import RequestBatcher
-from trt_skin.sources.item import LazyContent
+from trt_skin.sources.inputs import LazyContent
 from trt_skin.streaming import Pipeline, Stages
 from trt_skin.synthetic import draw
 

@@ -11,7 +11,7 @@ import pytest
 
 from tests.runtime.pictures import encoded, lesion, read_rows, red_of, save
 from trt_skin.outputs.naming import Naming
-from trt_skin.sources.item import Input
+from trt_skin.sources.inputs import Input
 from trt_skin.sources.listing import Listing
 
 posix_only = pytest.mark.skipif(os.name != "posix", reason="needs links, pipes or odd names")

@@ -24,7 +24,7 @@ from tests.runtime.pictures import (
 )
 from trt_skin import TrtSkinError
 from trt_skin.sources import watch
-from trt_skin.sources.item import describe
+from trt_skin.sources.inputs import describe
 
 REDS = list(range(0, 240, 12))
 COLON = "12.30.mp4" if sys.platform == "win32" else "12:30.mp4"  # to FFmpeg, a protocol

@@ -37,7 +37,7 @@ from trt_skin import TrtSkinError, system
 from trt_skin.backends.cuda import library
 from trt_skin.bundle import SHIPPED
 from trt_skin.model import Model, load
-from trt_skin.sources.item import Input, LazyContent, Task
+from trt_skin.sources.inputs import Input, LazyContent, Task
 from trt_skin.sources.listing import Listing
 from trt_skin.workers import pool
 from trt_skin.workers.chunks import CHUNK_BYTES, Chunker

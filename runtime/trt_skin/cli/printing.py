@@ -13,7 +13,7 @@ from trt_skin.outputs.options import OutputOptions
 from trt_skin.outputs.reports import kept_names
 from trt_skin.outputs.rows import TerminalTable, json_line
 from trt_skin.result import Result
-from trt_skin.sources.item import Input, Task
+from trt_skin.sources.inputs import Input, Task
 from trt_skin.sources.listing import ManifestInput
 from trt_skin.workers.worker import Work
 

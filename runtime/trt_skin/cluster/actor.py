@@ -15,7 +15,7 @@ import numpy as np
 from trt_skin.decode import budget
 from trt_skin.errors import TrtSkinError
 from trt_skin.model import Model, load
-from trt_skin.sources.item import Task
+from trt_skin.sources.inputs import Task
 from trt_skin.sources.listing import Listing
 from trt_skin.workers.child import Notes, Reply
 from trt_skin.workers.pool import Pool, most_workers

@@ -16,7 +16,7 @@ from ray.exceptions import RayError
 from trt_skin.cluster.actor import Actor, ModelSpec, try_model
 from trt_skin.cluster.plan import RETRIES, chunks, plan_actors
 from trt_skin.errors import TrtSkinError
-from trt_skin.sources.item import Task
+from trt_skin.sources.inputs import Task
 from trt_skin.workers.child import Reply
 from trt_skin.workers.pool import opened
 from trt_skin.workers.worker import Work

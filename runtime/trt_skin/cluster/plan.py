@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from trt_skin.errors import TrtSkinError
-from trt_skin.sources.item import Task
+from trt_skin.sources.inputs import Task
 
 RETRIES = 10  # of a chunk: a machine that kills every actor must not keep a run going for ever
 

@@ -39,7 +39,7 @@ from trt_skin.record.journal import (
     journal_name,
     journals_in,
 )
-from trt_skin.sources.item import Task
+from trt_skin.sources.inputs import Task
 from trt_skin.sources.listing import Listing
 
 _CLAIMED_AT_ONCE = 512

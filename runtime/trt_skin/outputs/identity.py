@@ -15,7 +15,7 @@ from xxhash import xxh3_64
 from trt_skin.outputs.naming import HashSet, split_path
 from trt_skin.record.index import Record, identity
 from trt_skin.record.journal import Brief, Listed
-from trt_skin.sources.item import Input
+from trt_skin.sources.inputs import Input
 from trt_skin.sources.listing import Listing, ManifestInput
 
 _LARGEST_HASHED = 1 << 28  # bytes; a larger file is known by its stamp alone

@@ -12,7 +12,7 @@ from functools import lru_cache
 from itertools import count
 
 from trt_skin.outputs.layout import ENDINGS
-from trt_skin.sources.item import Input
+from trt_skin.sources.inputs import Input
 
 _LONGEST_PART = 200  # bytes: file systems allow 255, and endings are added
 _UNSAFE = re.compile(r'[\x00-\x1f<>:"|?*\\\ud800-\udfff]')

@@ -21,7 +21,7 @@ from trt_skin.outputs.ownership import hash_of, hash_of_file
 from trt_skin.outputs.rows import printable
 from trt_skin.record.index import Record, identity
 from trt_skin.record.journal import KEY_BITS, NAMELESS, Brief, Files, Listed
-from trt_skin.sources.item import Input, Kind, Task
+from trt_skin.sources.inputs import Input, Kind, Task
 from trt_skin.sources.listing import Listing, ManifestInput
 
 log = logging.getLogger(__name__)

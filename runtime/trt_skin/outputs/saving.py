@@ -17,7 +17,7 @@ from trt_skin.outputs.ownership import hash_of
 from trt_skin.outputs.reports import cells_of
 from trt_skin.outputs.rows import printable
 from trt_skin.record.journal import Answer, Files, encoded
-from trt_skin.sources.item import Task
+from trt_skin.sources.inputs import Task
 from trt_skin.workers.worker import Work
 
 log = logging.getLogger(__name__)

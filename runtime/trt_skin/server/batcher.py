@@ -10,7 +10,7 @@ from typing import Any
 
 from trt_skin.model import Model
 from trt_skin.result import Result
-from trt_skin.sources.item import Input, Task
+from trt_skin.sources.inputs import Input, Task
 from trt_skin.workers.worker import Work
 
 log = logging.getLogger(__name__)

@@ -17,7 +17,7 @@ from trt_skin.decode.formats import HEAD_SIZE
 from trt_skin.decode.read import READ_AT_ONCE
 from trt_skin.errors import ImageError
 from trt_skin.sources.folders import NOT_IMAGES, Tally
-from trt_skin.sources.item import Input, LazyContent
+from trt_skin.sources.inputs import Input, LazyContent
 from trt_skin.sources.kinds import is_passed_over, kind_of
 
 _LARGEST_MEMBER = 1 << 30

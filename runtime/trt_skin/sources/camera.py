@@ -11,7 +11,7 @@ import cv2
 from trt_skin.decode import Picture
 from trt_skin.errors import ImageError, TrtSkinError
 from trt_skin.sources.folders import Tally
-from trt_skin.sources.item import Input, Still
+from trt_skin.sources.inputs import Input, Still
 from trt_skin.sources.video import DAMAGED, open_video
 
 _DEVICE = re.compile(r"(?:camera:|/dev/video)(\d+)")

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from trt_skin.decode.failures import unreadable
 from trt_skin.errors import ImageError
-from trt_skin.sources.item import Input
+from trt_skin.sources.inputs import Input
 from trt_skin.sources.kinds import NOT_A_FILE, is_passed_over, kind_by_name, kind_of_file
 
 if TYPE_CHECKING:

@@ -5,7 +5,7 @@ import stat
 from collections.abc import Callable
 
 from trt_skin.decode.formats import HEAD_SIZE, format_of, is_video
-from trt_skin.sources.item import Kind
+from trt_skin.sources.inputs import Kind
 
 ARCHIVES = (".zip", ".tar", ".tar.gz", ".tgz", ".tar.bz2", ".tar.xz")
 NOT_A_FILE = "it is a pipe or a device, and not a file: save the image as a file"

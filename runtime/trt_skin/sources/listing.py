@@ -15,7 +15,7 @@ from PIL import Image
 from trt_skin.errors import ImageError, TrtSkinError
 from trt_skin.sources import folders, tables
 from trt_skin.sources.camera import is_camera
-from trt_skin.sources.item import Input, describe, is_url
+from trt_skin.sources.inputs import Input, describe, is_url
 from trt_skin.sources.kinds import ARCHIVES, NOT_A_FILE, is_litter, kind_by_name, kind_of_file
 from trt_skin.sources.manifests import NO_GLOSSARY, Entry, Glossary, Manifest, read_manifest
 from trt_skin.sources.watch import follow, standard_input

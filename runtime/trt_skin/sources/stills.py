@@ -7,7 +7,7 @@ from trt_skin.decode.read import dicom_frames_in
 from trt_skin.errors import ImageError
 from trt_skin.sources.camera import camera_stills
 from trt_skin.sources.folders import Tally
-from trt_skin.sources.item import Input, Still
+from trt_skin.sources.inputs import Input, Still
 from trt_skin.sources.video import video_stills
 
 

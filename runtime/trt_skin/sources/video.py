@@ -11,7 +11,7 @@ from trt_skin.decode.failures import decoding
 from trt_skin.decode.formats import HEAD_SIZE, format_of
 from trt_skin.decode.read import open_file
 from trt_skin.errors import ImageError, TrtSkinError
-from trt_skin.sources.item import Still
+from trt_skin.sources.inputs import Still
 from trt_skin.system import core_count
 
 DAMAGED = "the video's frame is damaged, or predicted from a damaged one: copy or export it again"

@@ -13,7 +13,7 @@ from dataclasses import dataclass, replace
 from trt_skin.decode import read_frame
 from trt_skin.errors import ImageError
 from trt_skin.sources.folders import Walker
-from trt_skin.sources.item import Input
+from trt_skin.sources.inputs import Input
 from trt_skin.sources.stills import dicom_stills
 from trt_skin.sources.tables import unquote
 

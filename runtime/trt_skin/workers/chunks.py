@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from trt_skin.errors import ImageError
-from trt_skin.sources.item import Input, LazyContent, Task
+from trt_skin.sources.inputs import Input, LazyContent, Task
 from trt_skin.streaming import READER_GRACE
 
 CHUNK_BYTES = 8 << 20  # of the images that travel in a chunk, and not as paths

@@ -19,7 +19,7 @@ from PIL import Image
 from trt_skin.backends.base import Backend, SlotLayout, Slots
 from trt_skin.decode import budget
 from trt_skin.errors import ImageError, TrtSkinError
-from trt_skin.sources.item import Task
+from trt_skin.sources.inputs import Task
 from trt_skin.sources.listing import Pace
 from trt_skin.streaming import Pipeline, Stages
 from trt_skin.system import core_count, memory_limit

@@ -20,7 +20,7 @@ from trt_skin.bundle import Bundle
 from trt_skin.decode import Picture, plain_jpeg, read_frame
 from trt_skin.errors import ImageError
 from trt_skin.result import Result
-from trt_skin.sources.item import Input, LazyContent, Still, Task
+from trt_skin.sources.inputs import Input, LazyContent, Still, Task
 from trt_skin.sources.stills import stills_of
 from trt_skin.streaming import LARGEST_GROUP
 

@@ -13,7 +13,7 @@ from tqdm import tqdm
 from trt_skin import Model
 from trt_skin.bundle import Metadata
 from trt_skin.errors import ImageError
-from trt_skin.sources.item import Input, Task
+from trt_skin.sources.inputs import Input, Task
 from trt_skin.workers.worker import Work
 from trt_skin_training.data.frames import true_mask
 from trt_skin_training.data.labels import class_among, malignancy_of
