@@ -15,12 +15,11 @@ from trt_skin_training.configs import ClassifierConfig, SaliencyConfig
 from trt_skin_training.data.dataset import Dataset, class_names, select
 from trt_skin_training.data.flips import balance_by_flips
 from trt_skin_training.data.frames import Frames
+from trt_skin_training.data.labels import malignancy_of
 from trt_skin_training.data.mixes import Mixes, balanced
 from trt_skin_training.devices import autocast, in_parts
 from trt_skin_training.evaluation.figures import auc, balanced_accuracy
 from trt_skin_training.train.loop import Task
-
-MALIGNANT = ("MEL", "BCC", "AKIEC")
 
 
 class LabelTask(Task):
@@ -49,7 +48,7 @@ class LabelTask(Task):
             torch.from_numpy(mixes.offsets(names, mixes.pooled)).float()
             for names in (sets, self.val_sets)
         )
-        self.malignant = np.isin(self.classes, MALIGNANT)
+        self.malignant = np.array([bool(malignancy_of(name)) for name in self.classes])
         self.recipe = {
             "kind": config.kind,
             "config": asdict(config),
