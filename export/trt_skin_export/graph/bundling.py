@@ -80,7 +80,8 @@ def unrecorded(parts: Sequence[Trained], given: Sequence[str]) -> list[str]:
     """The data sets that runs or their teachers learnt from, and that leave no fingerprints."""
     runs = [part.record for part in parts if isinstance(part.base, Path)]
     recipes = [recipe for run in runs for recipe in (run, *run.get("teachers", ()))]
-    return sorted({data["name"] for recipe in recipes for data in recipe["data"]}.difference(given))
+    sets = [data for recipe in recipes for data in recipe["data"]]
+    return sorted({data["name"] for data in sets if "train" in data["images"]}.difference(given))
 
 
 def _trained(source: str, kind: str) -> Trained:

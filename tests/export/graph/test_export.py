@@ -178,9 +178,10 @@ def test_a_graph_that_disagrees_with_the_model_is_not_written(
 
 def test_data_that_a_run_learnt_from_and_export_lacks_is_named(tmp_path):
     def recipe(*names, **more):
-        return {"data": [{"name": name} for name in names], **more}
+        return {"data": [{"name": name, "images": {"train": 1}} for name in names], **more}
 
     run = bundling.Trained(None, recipe("a", "b", teachers=[recipe("c")]), [], tmp_path)
+    run.record["data"].append({"name": "only scored", "images": {"val": 1}})
     with_fingerprints = bundling.Trained(None, recipe("d"), [], Bundle.open())
     assert bundling.unrecorded([run, with_fingerprints], ["a"]) == ["b", "c"]
     assert bundling.unrecorded([run, with_fingerprints], ["a", "b", "c"]) == []

@@ -20,7 +20,6 @@ from trt_skin_training.head.weights import HeadWeights, direction, rbf, softmax
 GAMMAS, CS = (0.06, 0.25, 1.0), (0.01, 0.03, 0.1, 0.3, 1.0, 3.0, 10.0)
 LESION_AREA = 0.001
 LEAST_MALIGNANT = 10  # fewer images cannot show where that lies
-UNSEEN_MARGIN = 1.0  # on a threshold's odds, for a model that is meant for many clinics
 ANCHORS = 2.0  # in a refit, the least that the old landmarks weigh beside the new images
 
 Setting = tuple[float, float]  # gamma and C
@@ -201,9 +200,5 @@ def operating_curve(p: NDArray, held: Features, malignant: Sequence[int]) -> lis
     groups = [scores[sets == name] for name in names[counts >= LEAST_MALIGNANT]] or [scores]
     fewest = min(map(len, groups))
     wanted = np.arange(50, 100 * fewest // (fewest + 1) + 1)
-    lowest = np.array(
-        [min(1, *(threshold_for(g, int(percent)) for g in groups)) for percent in wanted]
-    )
-    margin = UNSEEN_MARGIN if len(groups) > 1 else 1
-    lowest = lowest * margin / (1 - lowest * (1 - margin))
+    lowest = [min(1, *(threshold_for(g, int(percent)) for g in groups)) for percent in wanted]
     return np.column_stack([wanted / 100, lowest]).tolist()
