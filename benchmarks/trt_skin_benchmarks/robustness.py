@@ -92,7 +92,7 @@ def through_video(image: NDArray, crf: int) -> NDArray:
     height, width = (side // 2 * 2 for side in image.shape[:2])
     with av.open(file := io.BytesIO(), "w", "mp4") as video:
         stream = video.add_stream("libx264", 25, {"crf": str(crf)})
-        stream.width, stream.height = width, height
+        stream.cctx.width, stream.cctx.height = width, height
         still = av.VideoFrame.from_ndarray(np.ascontiguousarray(image[:height, :width]))
         video.mux([*stream.encode(still), *stream.encode()])
     with av.open(io.BytesIO(file.getvalue()), "r") as video:

@@ -77,12 +77,13 @@ def test_slots_cost_one_copy_each_way_and_are_staged_only_if_they_must_be(
     (slots,) = shared_blocks(tiny_bundle, 1, capacity)
     slots.frames[:5] = frames[:5]
     staging = [block.content for block in fake.driver.blocks.values() if block.pinned]
-    before = np.concatenate(staging)
+    for buffer in staging:
+        buffer[:] = 0  # the check at first load may have left these very frames
     with backend.pinned(slots):
         fake.driver.calls.clear()
         backend.run_slots(slots, 5)
         assert (fake.driver.calls["cuMemcpyAsync"], fake.driver.calls["cuGraphLaunch"]) == (2, 1)
-        assert np.array_equal(np.concatenate(staging), before) == (can_register and capacity == 32)
+        assert np.concatenate(staging).any() != (can_register and capacity == 32)
         backend.close()
     assert_rows(slots.outputs(5), expected, range(5))
     assert not slots.pinned and fake.driver.in_use() == 0

@@ -20,7 +20,7 @@ WITHOUT_US = "import sys; sys.modules['trt_skin'] = None\n"
 
 
 @pytest.mark.parametrize(
-    "thresholds", [{}, {"familiarity": 1e9, "malignant": None}, {"lesion_area": 2}], ids=str
+    "thresholds", [{}, {"familiarity": 1, "malignant": None}, {"lesion_area": 1}], ids=str
 )
 def test_the_example_agrees_with_infer(tmp_path, thresholds):
     bundle = tmp_path / "bundle"
@@ -45,8 +45,9 @@ def test_the_example_agrees_with_infer(tmp_path, thresholds):
         assert (answer["status"], answer.get("label", "")) == (row["status"], row["label"])
         assert answer.get("suspicious") == json.loads(row["suspicious"] or "null")
         scores = {**answer.get("probabilities", {}), "malignant": answer.get("malignant")}
+        near = 0.01 if "turned" in row["source"] else 1e-4  # turning first rounds pixels otherwise
         for name in [*model["classes"], "malignant"]:
-            assert scores.get(name) == pytest.approx(json.loads(row[name] or "null"), abs=2e-3)
+            assert scores.get(name) == pytest.approx(json.loads(row[name] or "null"), abs=near)
         with (
             Image.open(tmp_path / "mask.png") as one,
             Image.open(tmp_path / "out" / row["mask"]) as other,
