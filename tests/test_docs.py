@@ -72,7 +72,9 @@ def test_the_examples_run(page, files, tmp_path, monkeypatch):
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_links_lead_to_a_file_and_a_heading(page):
     for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text("utf-8")):
-        headings = re.findall(r"^#+ (.*)", (page.parent / (name or page)).read_text("utf-8"), re.M)
+        target = page.parent / (name or page)
+        assert target.is_file(), name
+        headings = re.findall(r"^#+ (.*)", target.read_text("utf-8") if anchor else "", re.M)
         anchors = [re.sub(r"[^\w -]", "", text).lower().replace(" ", "-") for text in headings]
         assert anchor in ["", *anchors], f"{name}#{anchor}"
 

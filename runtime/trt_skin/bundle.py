@@ -131,7 +131,7 @@ class Bundle:
         except OSError as error:
             raise BundleError(
                 f"{folder} is not a bundle ({METADATA}: {error.strerror}): "
-                "give the folder that `trt-skin export` wrote"
+                "give the folder that `trt-skin export` or `refit` wrote"
             ) from error
         except (ValueError, KeyError, TypeError, AttributeError, RecursionError) as error:
             cause = f"it lacks {error}" if isinstance(error, KeyError) else error

@@ -38,6 +38,16 @@ def found(folder):
     return {s.image.name: (s.mask and s.mask.name, s.label) for s in samples}
 
 
+def test_a_map_takes_the_code_that_a_label_is_read_as(tmp_path):
+    lay_out(
+        tmp_path, pictures("squamous cell carcinoma/a.png", "keratoacanthoma/b.png", "NV/c.png")
+    )
+    samples = load_dataset(
+        tmp_path, Glossary(labels={"SCC": "AKIEC", "keratoacanthoma": ""})
+    ).samples
+    assert {s.image.stem: s.label for s in samples} == {"a": "AKIEC", "b": None, "c": "NV"}
+
+
 def palette(colours):
     image = Image.fromarray(SHAPE.astype(np.uint8))
     image.putpalette(colours)

@@ -30,6 +30,8 @@ def samples_of(
     @cache
     def label_for(written: str) -> str | None:
         new = glossary.mapped(written)
+        if new is None and (code := labels.diagnosis_of(written)):
+            new = glossary.mapped(code)  # which is what the summary calls it
         kept = new and column_key(new) == column_key(written)  # OLD=OLD shields it from our names
         label = new if kept else labels.label_for(written if new is None else new, classes)
         return spellings.setdefault(column_key(label), label) if label else None
