@@ -11,7 +11,8 @@ import tarfile
 import threading
 import time
 import zipfile
-from contextlib import suppress
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import closing, suppress
 from functools import partial
 from pathlib import Path
 
@@ -40,6 +41,7 @@ from trt_skin.model import Model, load
 from trt_skin.sources.inputs import Input, LazyContent, Task
 from trt_skin.sources.listing import Listing
 from trt_skin.workers import pool
+from trt_skin.workers.child import Notes
 from trt_skin.workers.chunks import CHUNK_BYTES, Chunker
 
 
@@ -169,6 +171,17 @@ def test_a_workers_log_and_exception_reach_the_caller_after_the_earlier_results(
         seen.extend(answers(model, tasks(40), failing, 1))
     assert seen == list(range(20)) and raised.value.errno == errno.ENOSPC
     assert caplog.messages == ["100% full"]
+
+
+def test_a_note_goes_with_its_own_reply_though_another_is_sent_first():
+    def other_lane():
+        with notes.reply() as reply:
+            return reply
+
+    with closing(Notes(logging.INFO)) as notes, ThreadPoolExecutor() as lanes, notes.reply() as own:
+        logging.getLogger("trt_skin").warning("mine")
+        other = lanes.submit(other_lane).result()
+    assert (own.notes, other.notes) == ([(logging.WARNING, "mine")], [])
 
 
 def test_a_failure_of_the_device_or_the_source_is_raised_as_it_is(fake_bundle):

@@ -44,11 +44,12 @@ class Reply[T]:
 
 
 class Notes(logging.Handler):
-    """Keeps what this process logs, for its next reply."""
+    """Keeps what this process logs: for the reply that its thread is filling, or else the next."""
 
     def __init__(self, level: int) -> None:
         super().__init__()
         self._kept: list[tuple[int, str]] = []
+        self._filling = threading.local()
         self._logger = logging.getLogger("trt_skin")
         self._level_before = self._logger.level
         self._logger.setLevel(level)
@@ -60,18 +61,21 @@ class Notes(logging.Handler):
         super().close()
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._kept.append((record.levelno, record.getMessage()))
+        getattr(self._filling, "notes", self._kept).append((record.levelno, record.getMessage()))
 
     @contextmanager
     def reply(self) -> Iterator[Reply[Any]]:
         """A reply to fill, which takes in what the block logs and raises."""
         reply: Reply[Any] = Reply()
+        self._filling.notes = reply.notes
         try:
             yield reply
         except Exception as error:
             reply.error = _portable(error)
+        finally:
+            del self._filling.notes
         with self.lock:  # type: ignore[union-attr]
-            reply.notes, self._kept = self._kept, []
+            reply.notes[:0], self._kept = self._kept, []
 
 
 def _portable(error: Exception) -> Exception:
