@@ -1,5 +1,6 @@
 """A run of `infer` with no output folder: a table, or JSON Lines."""
 
+import errno
 import sys
 from contextlib import closing
 from itertools import islice
@@ -56,17 +57,27 @@ def print_results(call: Call, model: Model) -> int:
     tasks = map(task_of, islice(listing.inputs(), call.shard[0], None, call.shard[1]))
     failed = 0
     if printed.table:
-        sys.stdout.write(printed.table.header())
+        _show(printed.table.header())
     try:
         with closing(model.answer(tasks, printed, listing, workers=call.workers)) as chunks:
             for chunk in chunks:
+                text = ""
                 for status, line in chunk:
                     failed += status == "error"
                     if not isinstance(line, str):
                         steadier.apply(line[0])
                         line = printed.line(*line)
-                    sys.stdout.write(line)
-                sys.stdout.flush()
+                    text += line
+                _show(text)
     finally:
         report_left_out(listing)
     return failed
+
+
+def _show(text: str) -> None:
+    try:
+        print(text, end="", flush=True)
+    except OSError as error:
+        if error.errno == errno.EINVAL:  # which is how Windows reports a closed pipe
+            raise BrokenPipeError from error
+        raise
