@@ -155,7 +155,8 @@ def test_a_stopped_run_on_a_running_cluster_resumes_to_the_same_files(start, mon
     under_way(run, "stopped")
     run.send_signal(signal.SIGTERM)
     printed = run.communicate(timeout=PATIENCE)[1]
-    assert run.returncode == 130 and "--resume" in printed and "Traceback" not in printed
+    assert run.returncode == 130, printed
+    assert "--resume" in printed and "Traceback" not in printed
     assert len(read_rows(Path("stopped"))) == records("stopped") < records("whole")
 
     # Leave a few images to do, and one frame of a video.

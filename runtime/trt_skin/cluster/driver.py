@@ -3,9 +3,11 @@
 import logging
 import os
 import pickle
+import threading
+import time
 import warnings
 from collections.abc import Callable, Generator, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import closing, contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -22,6 +24,8 @@ from trt_skin.workers.pool import opened
 from trt_skin.workers.worker import Work
 
 log = logging.getLogger(__name__)
+
+_WIND_DOWN = 5  # seconds
 
 
 class Cluster:
@@ -75,8 +79,9 @@ class Cluster:
             max_task_retries=RETRIES,
             **self._share,
         )
-        with _giving_up():
-            for batch in replies.iter_batches(batch_size=None, prefetch_batches=0):
+        batches: Any = iter(replies.iter_batches(batch_size=None, prefetch_batches=0))
+        with _giving_up(), _outlasting_threads(), closing(batches):
+            for batch in batches:
                 for reply in batch["reply"]:
                     yield from self._opened(pickle.loads(reply))
 
@@ -97,6 +102,20 @@ def _giving_up() -> Iterator[None]:
             f"Ray gave up ({cause}): see that every machine has this trt-skin and enough "
             "memory, then add --resume"
         ) from error
+
+
+@contextmanager
+def _outlasting_threads() -> Iterator[None]:
+    """Ray Data leaves threads running when it is stopped early. If one calls Ray after its
+    shutdown, Ray ends the process at once, before the finished rows are written."""
+    before = set(threading.enumerate())
+    try:
+        yield
+    except BaseException:
+        deadline = time.monotonic() + _WIND_DOWN
+        for thread in set(threading.enumerate()) - before:
+            thread.join(max(0, deadline - time.monotonic()))
+        raise
 
 
 def _configure() -> None:
