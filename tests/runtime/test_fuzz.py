@@ -13,7 +13,7 @@ from contextlib import suppress
 
 import pytest
 
-from tests.runtime import test_dicom, test_misread
+from tests.runtime import test_coded_colours, test_dicom, test_misread
 from tests.runtime.pictures import dicom_bytes, encoded, photo
 from tests.runtime.test_video import write
 from trt_skin import ImageError
@@ -38,6 +38,11 @@ SEEDS = {
     "png": lambda _: same("PNG", "cHRM", "cICP"),
     "tif": lambda _: same("TIFF", "thumbnail", "colour map"),
     "heic": lambda _: [test_misread.HEIC.read_bytes(), *same("nclx")],
+    "avif": lambda _: [
+        test_coded_colours.heif(photo(64, 64), codec, (12, 13), grid=grid)
+        for codec in test_coded_colours.CODECS
+        for grid in (False, True)
+    ],
     "bmp": lambda _: same("BMP", "GIF", "2000", "PPM", "WEBP"),
     "dcm": lambda _: [
         dicom_bytes(make()) for way, make in test_dicom.WAYS.items() if "jpeg_ls" not in way
@@ -48,7 +53,7 @@ SEEDS = {
     ],
     "mp4": lambda folder: [
         write(folder / f"seed.{ending}", [SMALL] * 4).read_bytes()
-        for ending in ("mp4", "mkv", "avi", "ts")
+        for ending in ("mp4", "mkv", "avi", "ts", "wmv")
     ],
 }
 

@@ -188,6 +188,9 @@ SAME = {
     "profile in BMP": bmp_with_profile,
     "profile in JPEG 2000": jp2_with_profile,
     "12 bits in TIFF": lambda: tiff((TWELVE_BITS, MAX_4095)),
+    "15 bits in TIFF": lambda: tiff(
+        (TWELVE_BITS << 3, {"extratags": [(281, "H", 3, (32767,) * 3)]})
+    ),
     "12 bits in big-endian TIFF": lambda: tiff((TWELVE_BITS, MAX_4095), byteorder=">"),
     "12 bits in deflated TIFF": lambda: tiff((TWELVE_BITS, {**MAX_4095, "compression": "zlib"})),
     "12 bits in planar TIFF": lambda: tiff(

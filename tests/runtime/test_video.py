@@ -146,6 +146,18 @@ def test_a_packet_that_ends_in_zeros_is_not_scored(tmp_path, codec, ending):
     assert found and all(frame is None for frame in found)
 
 
+@pytest.mark.parametrize(
+    ("codec", "ending"), [("libvpx-vp9", "webm"), ("libx264", "mkv"), ("wmv2", "wmv")]
+)
+def test_a_file_whose_last_stills_are_zeros_ends_with_an_error(tmp_path, codec, ending):
+    path = write(tmp_path / f"a.{ending}", panning(20), codec)
+    data, sound = path.read_bytes(), frames(path)
+    assert all(frame is not None for frame in sound)
+    for start, _ in packets_of(path)[-5:-1]:
+        found = frames(save(path, data[:start].ljust(len(data), b"\0")))
+        assert np.array_equal(found[:10], sound[:10]) and found[-1] is None
+
+
 @pytest.mark.parametrize("ending", ["ts", "m2ts"])
 def test_a_cut_transport_stream_scores_no_part_of_a_still(tmp_path, ending):
     path = write(tmp_path / f"a.{ending}", panning(14), "libx265")

@@ -5,10 +5,12 @@ import struct
 from collections.abc import Iterator
 from typing import IO
 
+from trt_skin.decode import bitstreams
 from trt_skin.decode.metadata import Info
 
 MOST_BOXES = 4096
 _LARGEST_BOX = 16 << 20
+_UNSPECIFIED = (2, 2)  # primaries and transfer, in ITU-T H.273
 
 
 def top_box(file: IO[bytes], wanted: bytes) -> bytes:
@@ -34,25 +36,49 @@ def boxes_in(data: bytes) -> Iterator[tuple[bytes, bytes]]:
 
 
 def read_heif(file: IO[bytes]) -> Info:
-    """The nclx box of the primary picture in HEIC and AVIF. A gain map beside it has its own."""
+    """The colour space of the primary picture in HEIC and AVIF. A gain map has its own."""
     meta = dict(boxes_in(top_box(file, b"meta")[4:]))
     groups = dict(boxes_in(meta.get(b"iprp", b"")))
     properties = list(boxes_in(groups.get(b"ipco", b"")))
     names = [*_item_types(meta).values(), *(data for kind, data in properties if kind == b"auxC")]
     if not all(name[4:].partition(b"\0")[0].isascii() and name[:4].isascii() for name in names):
         raise ValueError("an item's type is not text")  # on which pi-heif crashes the process
-    primary = int.from_bytes(meta.get(b"pitm", b"")[4:])
+    primary = meta.get(b"pitm", b"")[4:]
+    items = [primary, *_first_tile(primary, meta.get(b"iref", b""))]
     own = [
         properties[index - 1]
-        for index in _properties_of(primary, groups.get(b"ipma", b""))
+        for item in items
+        for index in _properties_of(int.from_bytes(item), groups.get(b"ipma", b""))
         if 0 < index <= len(properties)
     ]
-    colours = {data[:4]: data[4:] for kind, data in own if kind == b"colr"}
-    if len(nclx := colours.pop(b"nclx", b"")) < 4:
-        return {}
-    codes = struct.unpack_from(">HH", nclx)
-    # Beside a profile, the box is there for the matrix. It still tells of HDR.
-    return {} if colours and codes[1] not in (16, 18) else {"codes": codes}
+    colours = {data[:4]: data[4:] for kind, data in reversed(own) if kind == b"colr"}
+    nclx = colours.pop(b"nclx", b"")
+    codes = struct.unpack_from(">HH", nclx) if len(nclx) >= 4 else _UNSPECIFIED
+    if codes == _UNSPECIFIED:
+        codes = _coded_colours(file, meta, items[-1], dict(own)) or codes
+    # Beside a profile, the codes are there for the matrix. They still tell of HDR.
+    is_silent = codes == _UNSPECIFIED or (colours and codes[1] not in (16, 18))
+    return {} if is_silent else {"codes": codes}
+
+
+def _first_tile(item: bytes, references: bytes) -> list[bytes]:
+    """What a grid is made from. A plain picture has none."""
+    for kind, data in boxes_in(references[4:]):
+        if kind == b"dimg" and item and data.startswith(item):
+            return [data[len(item) + 2 :][: len(item)]]
+    return []
+
+
+def _coded_colours(
+    file: IO[bytes], meta: dict[bytes, bytes], item: bytes, properties: dict[bytes, bytes]
+) -> bitstreams.Codes | None:
+    if b"hvcC" in properties:
+        return bitstreams.hevc_colours(properties[b"hvcC"])
+    for name, offset, length in _extents(meta.get(b"iloc", b"")) if b"av1C" in properties else ():
+        if name == item and not offset >> 48:
+            file.seek(offset)
+            return bitstreams.av1_colours(file.read(min(length, bitstreams.LONGEST_HEADER)))
+    return None
 
 
 def coded_items(file: IO[bytes]) -> Iterator[tuple[int, int, bytes]]:

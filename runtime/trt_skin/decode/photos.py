@@ -80,7 +80,7 @@ def from_file(file: IO[bytes], kind: str, fit: Fit) -> Raster:
             png.check_rows(file)
         rows = partial(_rows, image)
         # Pillow keeps the upper 8 of 16 bits, which is too few if the picture does not fill them.
-        if deep and _brightest(image) < 64:
+        if deep and _brightest(image) < (128 if info.get("white") == 32767 else 64):
             rows = partial(_deep_rows, image, _lower_bytes(file, kind))
         elif info.get("bits") == 16 and image.mode in ("RGB", "RGBA"):
             white_level(_brightest(image) << 8)  # which refuses such a picture

@@ -33,6 +33,8 @@ _ZEROS = {
     **dict.fromkeys((*_UNPADDED, "av1", "wmv3"), bytes(500)),
 }
 _TRANSPORT_UNITS = (188, 192, 204)  # bytes
+_LONGEST_SEARCH = 1 << 26  # bytes
+_ASF_PROPERTIES = bytes.fromhex("a1dcab8c47a9cf118ee400c00c205365")  # begins that part of a header
 _UNSPECIFIED, _HDR = 2, (16, 18)  # in ITU-T H.273
 # FFmpeg's quick conversion is a level or two too dark. With 16 bits, full chroma can lose green.
 _FLAGS = {
@@ -219,8 +221,13 @@ class Video:
             self._ends_early = not self._live
         if transport and not self._live and _ends_inside_a_unit(container.size, previous):
             self._ends_early = True
-        if matroska and end + 1 < (container.duration or 0) / av.time_base:
+        lacking = (container.duration or 0) / av.time_base - end  # seconds
+        if matroska and lacking > 1:
             self._ends_early |= _passed_over(previous, container.size, carried)
+        elif matroska and lacking * self.fps > 0.5:
+            self._ends_early |= _has_zeros_after(self._path, previous, _ZEROS["vp9"])
+        elif container.format.name == "asf":
+            self._ends_early |= _has_zeros_after(self._path, previous, _blank_unit(self._path))
 
     def _is_intact(self, packet: Any) -> bool:
         if self._decoder.name == "mjpeg":  # libjpeg notices more than FFmpeg's decoder does
@@ -256,11 +263,26 @@ def _passed_over(previous: Any, position: int | None, carried: int) -> bool:
     return bool(position - previous.pos - carried > 1024 + carried // 8)
 
 
+def _has_zeros_after(path: str, last: Any, zeros: bytes) -> bool:
+    if last is None or last.pos is None:
+        return False
+    with open(path, "rb") as file:
+        file.seek(last.pos)
+        return zeros in file.read(_LONGEST_SEARCH)
+
+
+def _blank_unit(path: str) -> bytes:
+    """Zeros as long as one of a WMV file's equal units, which padding never fills."""
+    with open(path, "rb") as file:
+        properties = file.read(1 << 16).partition(_ASF_PROPERTIES)[2]
+    return bytes(min(int.from_bytes(properties[80:84], "little") or 1 << 16, 1 << 16))
+
+
 def _is_in_step(path: str, previous: Any, packet: Any) -> bool:
     """Whether each of a transport stream's units between two packets begins with the mark."""
     with open(path, "rb") as file:
         file.seek(previous.pos)
-        data = file.read(min(packet.pos - previous.pos, 1 << 26))
+        data = file.read(min(packet.pos - previous.pos, _LONGEST_SEARCH))
     return any(not data[at::size].strip(b"G") for at in (0, 4) for size in _TRANSPORT_UNITS)
 
 
