@@ -39,7 +39,7 @@ SEEDS = {
     "tif": lambda _: same("TIFF", "thumbnail", "colour map"),
     "heic": lambda _: [test_misread.HEIC.read_bytes(), *same("nclx")],
     "avif": lambda _: [
-        test_coded_colours.heif(photo(64, 64), codec, (12, 13), grid=grid)
+        test_coded_colours.heif(photo(), codec, (12, 13), grid=grid)
         for codec in test_coded_colours.CODECS
         for grid in (False, True)
     ],

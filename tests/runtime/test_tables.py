@@ -1,5 +1,4 @@
 import os
-import sys
 import unicodedata
 from contextlib import suppress
 from pathlib import Path
@@ -113,9 +112,6 @@ def test_neither_data_nor_a_title_is_taken_for_the_header(written, text, image):
 
 
 def workbook(path, **sheets):
-    if sys.platform == "win32":
-        lack = "Wine 8 lacks bcryptprimitives.dll, which the reader needs"
-        pytest.importorskip("python_calamine", reason=lack, exc_type=ImportError)
     book = openpyxl.Workbook()
     for name, rows in sheets.items():
         sheet = book.create_sheet(name)
