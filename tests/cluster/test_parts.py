@@ -2,6 +2,7 @@
 
 import os
 import pickle
+import shutil
 import socket
 import subprocess
 import sys
@@ -20,6 +21,7 @@ from trt_skin.cluster.actor import Actor, ModelSpec
 from trt_skin.cluster.plan import Actors, chunks, plan_actors
 from trt_skin.errors import TrtSkinError
 from trt_skin.sources.inputs import Input, Task
+from trt_skin.sources.listing import Listing
 
 # ruff: noqa: F811
 
@@ -83,11 +85,15 @@ def test_an_actor_takes_the_options_and_once_restarted_keeps_inputs_out_of_its_p
     spec = ModelSpec(options, fake_bundle.digest, 1, str(tmp_path), tmp_path)
     clip = Input("a", str(write_video(tmp_path / "a.mp4", [1, 2])), "video")
     chunks = [[Task(Input("b", str(save(tmp_path / "b.png"))))], [Task(clip)]]
+    for kind in ("zip", "tar"):  # their members travel twice: to the actor, and on to its worker
+        archive = shutil.make_archive(str(tmp_path / "set"), kind, tmp_path, "b.png")
+        chunks.append([Task(member) for member in Listing([archive]).inputs()])
     with closing(Actor(spec, facts, False)) as actor:
         replies = actor({"chunk": list(map(pickle.dumps, chunks))})["reply"]
+    assert [pickle.loads(reply).error for reply in replies] == [None] * 4
     values = [value for reply in map(pickle.loads, replies) for value in reply.values]
     ((process, *rest),) = set(values)
-    assert len(values) == 3 and rest == [False, (0.5, 0.5)]
+    assert len(values) == 5 and rest == [False, (0.5, 0.5)]
     assert (process != os.getpid()) == restarted
 
 

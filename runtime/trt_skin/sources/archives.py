@@ -63,8 +63,8 @@ class _ZipFile(zipfile.ZipFile):
 
 
 @lru_cache(maxsize=4)
-def _reopened(path: str) -> zipfile.ZipFile:
-    return zipfile.ZipFile(path)
+def _reopened(path: str) -> _ZipFile:
+    return _ZipFile(path)  # a Ray actor sends it on to its own workers
 
 
 class _Unpacked(os.PathLike[str]):
