@@ -3,6 +3,7 @@
 import csv
 import io
 import time
+from contextlib import suppress
 
 import cv2
 import numpy as np
@@ -90,7 +91,11 @@ def tree(folder):
 
 def wait_until(condition, seconds=60):
     deadline = time.monotonic() + seconds
-    while not condition():
+    while True:
+        # Windows refuses to open a file in the moment that a run replaces it.
+        with suppress(PermissionError):
+            if condition():
+                return
         assert time.monotonic() < deadline, "the condition never held"
         time.sleep(0.01)
 

@@ -2,6 +2,7 @@ import errno
 import os
 import random
 import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -106,6 +107,18 @@ def test_a_disk_that_fills_during_a_journal_line(infer, start, unbroken):
     assert process.returncode == 2 and "--resume" in printed and "Traceback" not in printed
     assert Path("out/journal.jsonl").stat().st_size == 30_000
     assert finish(infer) == unbroken
+
+
+@pytest.mark.skipif(sys.platform != "win32", reason="only Windows guards an open file")
+def test_a_table_that_another_program_holds_is_named_and_no_work_is_lost(infer):
+    save(Path("in/1.png"), 1)
+    infer("in", "-o", "out")
+    save(Path("in/2.png"), 2)
+    with Path("out/results.csv").open("rb"):
+        refusal = infer("in", "-o", "out", "--resume", status=2).stderr
+    assert "results.csv: " in refusal and "has it open" in refusal
+    assert "2 done before" in infer("in", "-o", "out", "--resume").stderr
+    assert len(read_rows(Path("out"))) == 2
 
 
 def test_shards_in_one_folder_add_up_to_the_whole(start, unbroken):

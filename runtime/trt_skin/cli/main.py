@@ -76,9 +76,10 @@ class _Commands(click.Group):
         except OSError as error:
             if error.errno is None:
                 raise
-            place = f"{error.filename}: " if error.filename else ""
+            name = error.filename2 or error.filename  # a failed rename names its target second
             raise _Failure(
-                f"{place}{error.strerror}: check the path, its permissions and the free space"
+                f"{f'{name}: ' if name else ''}{error.strerror}: check the path, its permissions, "
+                "the free space, and that no other program has it open"
             ) from error
         except KeyboardInterrupt:
             ctx.exit(130)
