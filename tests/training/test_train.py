@@ -140,10 +140,11 @@ def test_a_teacher_sees_the_students_view_without_its_damage(tiny_data, tiny_run
     assert 0 < (seen - clean).abs().mean() < 0.2 * (seen - clean.roll(1, 0)).abs().mean()
 
 
+@pytest.mark.parametrize("shared", [0.3, 1])
 def test_a_student_learns_from_its_teacher_on_stored_and_on_shared_views(
-    tiny_data, tiny_runs, tmp_path
+    tiny_data, tiny_runs, tmp_path, shared
 ):
-    teacher = ("--teacher", tiny_runs / "classifier", "--same-views=0.3", "--crop-size=32")
+    teacher = ("--teacher", tiny_runs / "classifier", f"--same-views={shared}", "--crop-size=32")
     trt_skin("train", "classifier", tiny_data, *TINY_CLASSIFIER, *teacher, "-o", tmp_path)
     assert metrics(tmp_path)[-1]["mean_auc"] > 0.95
     saved = Checkpoint.read(tmp_path, "classifier")

@@ -19,6 +19,7 @@ from trt_skin_training.train.teachers import Outliner, Teachers
 
 TEMPERATURE = 2.0
 LABEL_WEIGHT, FEATURE_WEIGHT = 0.5, 3.0  # beside a weight of 1 for the teachers' logits
+SAMPLE = 1024  # images that show the features' mean and spread, where no answer is to be stored
 
 
 class DistillationTask(ClassifierTask):
@@ -49,12 +50,14 @@ class DistillationTask(ClassifierTask):
         self.recipe |= {"teachers": teachers.recipes, "same_views": same_views}
         self.imitation = nn.Linear(sum(backbone.sizes), teachers.feature_size)
         cast(nn.Sequential, self.model).append(self.imitation)
-        device = teachers.device
-        parts = in_parts(len(self.train), device)
+        device, asked = teachers.device, np.arange(len(self.train))
+        if same_views == 1:
+            asked = np.random.default_rng(0).permutation(asked)[:SAMPLE]
+        parts = [asked[part] for part in in_parts(len(asked), device)]
         progress = tqdm(parts, "Asking the teacher", leave=False, disable=None)
         answers = torch.cat([teachers(self.inputs(self.train, rows, device)) for rows in progress])
         self.spread, self.mean = torch.std_mean(answers[:, len(self.classes) :], 0)
-        self.stored = [lesson.cpu() for lesson in self._lessons(answers)]
+        self.stored = [lesson.cpu() for lesson in self._lessons(answers)] if same_views < 1 else []
 
     def batch(self, indices: NDArray[np.int64], rng: Generator, done: float) -> list[Tensor]:
         """The teachers' own views are of full size from the start."""
