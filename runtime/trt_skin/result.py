@@ -50,6 +50,7 @@ class Result:
     familiarity: float | None = None
     features: NDArray[np.float32] | None = None
     spacing: Spacing | None = None
+    pixel_aspect: float = 1.0  # a pixel's width over its height, where there is no `spacing`
     # The graph's outputs for this image alone, whatever the status made of them.
     raw: Outputs | None = None
     legend: Legend = field(default_factory=Legend)
@@ -107,7 +108,7 @@ class Result:
     @property
     def measures(self) -> Measures | None:
         if self._measures is None and self.raw is not None and (runs := self.runs):
-            self._measures = measure(self.raw.mask_logits, runs, self.spacing)
+            self._measures = measure(self.raw.mask_logits, runs, self.spacing, self.pixel_aspect)
         return self._measures
 
     @property

@@ -3,6 +3,7 @@ import re
 import shutil
 import subprocess
 import sys
+from pathlib import Path
 
 import highdicom
 import numpy as np
@@ -279,6 +280,19 @@ def test_spacing_gives_millimetres(model):
         assert found.area_mm2 == pytest.approx(np.pi * 2 * 3, rel=0.04)
         assert found.diameter_mm == pytest.approx(6, rel=0.04)
     assert model.predict(dicom_bytes(dicom(PIXELS, PixelSpacing=[0, 0]))).measures.area_mm2 is None
+
+
+def test_an_aspect_ratio_shapes_the_measures_as_a_spacing_does(model, infer):
+    def measures(**tags):
+        return model.predict(dicom_bytes(dicom(PIXELS, **tags))).measures
+
+    tall, spaced = measures(PixelAspectRatio=[2, 1]), measures(PixelSpacing=[0.1, 0.05])
+    assert tall == spaced._replace(area_mm2=None, diameter_mm=None) != measures()
+    for nonsense in ([0, 0], [1, 0], [1000, 1], 2, None):
+        assert measures(PixelAspectRatio=nonsense) == measures()
+    save(Path("a.dcm"), dicom_bytes(dicom(PIXELS, PixelAspectRatio=[2, 1])))
+    infer("a.dcm", "-o", "out", "--pixel-size", 0.05)
+    assert float(read_rows(Path("out"))[0]["area_mm2"]) == spaced.area_mm2
 
 
 def test_no_identifier_reaches_a_log_or_an_output(start, tmp_path):

@@ -17,7 +17,7 @@ from trt_skin.decode import budget, containers, jpeg, metadata, photos
 from trt_skin.decode.arrays import eight_bits, white_level
 from trt_skin.decode.failures import decoding
 from trt_skin.decode.formats import format_of
-from trt_skin.decode.picture import FULL_SIZE, Fit, Raster, Spacing, check_size
+from trt_skin.decode.picture import FULL_SIZE, Fit, Raster, Spacing, check_size, plausible_aspect
 from trt_skin.errors import ImageError, needs_extra
 
 with needs_extra("dicom"):
@@ -79,11 +79,12 @@ class DicomImage:
     def raster(self, frame: int, fit: Fit) -> Raster:
         with self.lock:
             declared, spacing = self._declared_colours(), self._spacing(frame)
+            aspect = self._pixel_aspect()
         with self._open() as file, budget.reserve(self._memory_for(file, frame, fit)):
             raster = self._decode(_read(file, self._spans[frame]), fit).lightened(fit)
         # Converters put sRGB in the tags by default, so what the frame itself says comes first.
         to_srgb = raster.to_srgb or metadata.conversion_of(declared, None)
-        return Raster(raster.pixels, *self._size, to_srgb, spacing=spacing)
+        return Raster(raster.pixels, *self._size, to_srgb, spacing=spacing, pixel_aspect=aspect)
 
     def memory_for(self, frame: int, fit: Fit) -> int:
         with self._open() as file:
@@ -324,6 +325,14 @@ class DicomImage:
             if 0 < across < math.inf and 0 < down < math.inf:
                 return across, down
         return None
+
+    def _pixel_aspect(self) -> float:
+        """What a file with no spacing has to state if its pixels are not square."""
+        try:
+            down, across = map(float, self.dataset.PixelAspectRatio)
+        except (AttributeError, TypeError, ValueError):
+            return 1.0
+        return plausible_aspect(across / down) if down else 1.0
 
 
 def _read(file: IO[bytes], spans: list[_Span]) -> bytes:

@@ -40,6 +40,7 @@ class Picture:
     width: int
     height: int
     spacing: Spacing | None = None
+    pixel_aspect: float = 1.0  # a pixel's width over its height
 
 
 @dataclass(frozen=True, slots=True)
@@ -71,6 +72,7 @@ class Raster:
     to_srgb: Conversion | None = None
     orientation: int = 1  # in EXIF's code
     spacing: Spacing | None = None
+    pixel_aspect: float = 1.0
 
     def picture(self, fit: Fit = FULL_SIZE) -> Picture:
         """Shrink first, so that colours and orientation are put right on few pixels."""
@@ -81,7 +83,8 @@ class Raster:
         size = (self.height, self.width) if transpose else (self.width, self.height)
         if transpose:
             pixels = cv2.transpose(pixels)
-        return Picture(pixels if flip is None else cv2.flip(pixels, flip), *size, self.spacing)
+        pixels = pixels if flip is None else cv2.flip(pixels, flip)
+        return Picture(pixels, *size, self.spacing, self.pixel_aspect)
 
     def lightened(self, fit: Fit) -> "Raster":
         """Without the pixels that `fit` has no use for, if they are many."""
@@ -101,6 +104,11 @@ class Undecoded(ABC):
 
     @abstractmethod
     def raster(self, fit: Fit) -> Raster: ...
+
+
+def plausible_aspect(stated: float) -> float:
+    """No camera's pixels are further from square than this, so the tag is taken to be wrong."""
+    return stated if 1 / 4 <= stated <= 4 else 1.0
 
 
 def check_size(width: int, height: int) -> None:

@@ -38,6 +38,7 @@ class Decoded:
     width: int  # of the upright original
     height: int
     spacing: Spacing | None = None
+    pixel_aspect: float = 1.0
     picture: Picture | None = None  # at full size, in memory of its own; see `read_frame`
 
 
@@ -78,7 +79,9 @@ def read_frame(
             whole = _picture(replace(raster, pixels=raster.pixels.copy()), Fit(), b"")
     except (MemoryError, cv2.error) as error:  # OpenCV fails on sound pixels for no other cause
         raise ImageError(OUT_OF_MEMORY) from error
-    return Decoded(small.pixels, small.width, small.height, small.spacing, whole)
+    return Decoded(
+        small.pixels, small.width, small.height, small.spacing, small.pixel_aspect, whole
+    )
 
 
 def read_picture(source: ImageSource, *, bgr: bool = False, longest: int | None = None) -> Picture:
@@ -184,7 +187,10 @@ def _read(source: Any, fit: Fit, bgr: bool) -> Raster:
     if isinstance(source, Undecoded):
         return source.raster(fit)
     if isinstance(source, Picture):
-        return Raster(source.pixels, source.width, source.height, spacing=source.spacing)
+        size = source.width, source.height
+        return Raster(
+            source.pixels, *size, spacing=source.spacing, pixel_aspect=source.pixel_aspect
+        )
     if isinstance(source, Image.Image):
         with decoding(source.format or "image"):
             return photos.from_pillow(source, fit)

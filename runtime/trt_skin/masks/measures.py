@@ -33,7 +33,9 @@ class Measures(NamedTuple):
     touches_edge: bool  # the image's edge cuts the mask, so its size is a lower bound
 
 
-def measure(logits: NDArray[np.float32], runs: Runs, spacing: Spacing | None) -> Measures | None:
+def measure(
+    logits: NDArray[np.float32], runs: Runs, spacing: Spacing | None, pixel_aspect: float = 1.0
+) -> Measures | None:
     """None for an empty mask. `runs` is the mask that `logits` gave."""
     if not len(runs.row):
         return None
@@ -41,7 +43,7 @@ def measure(logits: NDArray[np.float32], runs: Runs, spacing: Spacing | None) ->
     area = int((runs.stop - runs.start).sum())
 
     # Shape is judged on the skin, where a pixel need not be square.
-    across, down = spacing or (1.0, 1.0)
+    across, down = spacing or (pixel_aspect, 1.0)
     cell = max(width * across, height * down) / _TRACED_SIZE
     step = (cell / across, cell / down)
     borders = _trace(logits, runs, box, step)

@@ -153,7 +153,9 @@ class Worker[T]:
         size = job.bundle.metadata.frame_size
         decoded = read_frame(content, size, bgr=job.bgr, keep_picture=job.keep_images)
         work.frame, result.width, result.height = decoded.frame, decoded.width, decoded.height
-        result.spacing = decoded.spacing or result.spacing
+        result.pixel_aspect = aspect = decoded.pixel_aspect
+        given = (job.pixel_size, job.pixel_size / aspect) if job.pixel_size else None
+        result.spacing = decoded.spacing or given
         if (picture := decoded.picture) and picture.pixels.nbytes <= self._largest_kept:
             work.picture = picture
 
