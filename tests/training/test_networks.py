@@ -164,6 +164,17 @@ def test_rounded_weights_give_the_same_answers_and_can_still_be_trained():
         assert (network.train()(x) - training).abs().mean() < 0.1 * training.std()
 
 
+def test_a_filter_whose_input_has_died_is_rounded_to_its_constant_output():
+    conv, norm = torch.nn.Conv2d(2, 2, 3, groups=2, bias=False), torch.nn.BatchNorm2d(2)
+    network, x = torch.nn.Sequential(conv, norm).eval(), torch.randn(1, 2, 8, 8)
+    with torch.no_grad():
+        x[:, 0], conv.weight[0], norm.running_var[0], norm.weight[0], norm.bias[0] = 0, 158, 0, 4, 1
+        before = network(x)
+        round_weights(network, x)
+        assert torch.allclose(network(x), before, atol=0.02)
+        assert torch.equal(network(x + 1)[:, 0], before[:, 0])
+
+
 def test_a_bare_assertion_in_timm_becomes_a_message(monkeypatch):
     monkeypatch.setattr("timm.create_model", Mock(side_effect=AssertionError))
     with pytest.raises(TrtSkinError, match=r"cannot load resnet50 \(AssertionError\)"):

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from trt_skin_training.networks.pretrained import Normalize
 
 INPUT_SCALE = 64.0  # a power of two, so that scaling pixels rounds nothing
+LARGEST_WEIGHT = 2048.0  # with its norm's scale. Pretrained networks stay under a few hundred
 
 
 @torch.no_grad()
@@ -18,8 +19,11 @@ def round_weights(network: nn.Module, example: Tensor) -> None:
     Folding the batch norms at export then multiplies each filter by 1, so nothing is rounded twice.
     The norms keep statistics that match their new input, so the network can still be trained.
     """
-    before, original = network(example), copy.deepcopy(network.state_dict())
     pairs = _fed_pairs(network, example)
+    for first, second in pairs:
+        if not isinstance(first, Normalize):
+            _silence_starved_filters(first, second)
+    before, original = network(example), copy.deepcopy(network.state_dict())
     for first, second in pairs:
         (_absorb_input_scale if isinstance(first, Normalize) else _absorb_norm)(first, second)
     if (network(example) - before).abs().max() > 1e-3 * before.abs().max():
@@ -45,8 +49,22 @@ def _absorb_input_scale(normalize: Any, conv: Any) -> None:
     normalize.std.fill_(INPUT_SCALE)
 
 
+def _scale(norm: Any) -> Tensor:
+    return norm.weight / (norm.running_var + norm.eps).sqrt()
+
+
+def _silence_starved_filters(conv: Any, norm: Any) -> None:
+    """Leave only its mean output to a filter whose input died while a bundle was fine-tuned.
+
+    With no variance left, its norm would scale it past what fp16 holds.
+    """
+    starved = conv.weight.abs().amax((1, 2, 3)) * _scale(norm).abs() > LARGEST_WEIGHT
+    for tensor in (*conv.parameters(), norm.running_mean, norm.running_var):
+        tensor[starved] = 0
+
+
 def _absorb_norm(conv: Any, norm: Any) -> None:
-    scale = norm.weight / (norm.running_var + norm.eps).sqrt()
+    scale = _scale(norm)
     conv.weight *= scale[:, None, None, None]
     if conv.bias is not None:
         conv.bias *= scale
