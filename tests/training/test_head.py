@@ -105,7 +105,7 @@ def test_the_gate_flags_a_kind_of_picture_that_is_too_near_for_the_gaussian(rng,
         return clusters(rng, count).values + np.float32(4 * np.eye(24)[0])
 
     gated = fit_head(
-        clusters(rng, 900), clusters(rng, 600), plan(), Others([close_ups(400), close_ups(400)])
+        clusters(rng, 900), clusters(rng, 600), plan(), Others([close_ups(400), close_ups(2000)])
     )
     assert flagged(base, close_ups(1000)) < 0.5 and flagged(gated, close_ups(1000)) > 0.9
     assert flagged(gated, clusters(rng, 1000).values) < 0.1

@@ -85,13 +85,23 @@ def degrade(rng: Generator, image: NDArray) -> NDArray:
 
 
 def coarsened(rng: Generator, image: NDArray) -> NDArray:
-    """Lose detail as a small copy or a heavily compressed video does."""
+    """Lose detail as a small copy or a heavily compressed video does.
+
+    Lossy WebP is a video codec's key frame: it smooths texture away, where JPEG leaves blocks.
+    """
     side = round(len(image) * rng.uniform(0.55, 1.0))
-    small = resaved(rng, cv2.resize(image, (side, side)), least_quality=20)
+    small = cv2.resize(image, (side, side))
+    if rng.random() < 0.7:
+        small = _through(".webp", small, cv2.IMWRITE_WEBP_QUALITY, int(rng.integers(10, 91)))
+    else:
+        small = resaved(rng, small, least_quality=20)
     return cv2.resize(small, image.shape[1::-1])
 
 
 def resaved(rng: Generator, image: NDArray, least_quality: int = 70) -> NDArray:
-    quality = [cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(least_quality, 98))]
-    saved = cv2.imencode(".jpg", cv2.cvtColor(image, cv2.COLOR_RGB2BGR), quality)[1]
+    return _through(".jpg", image, cv2.IMWRITE_JPEG_QUALITY, int(rng.integers(least_quality, 98)))
+
+
+def _through(suffix: str, image: NDArray, *setting: int) -> NDArray:
+    saved = cv2.imencode(suffix, cv2.cvtColor(image, cv2.COLOR_RGB2BGR), setting)[1]
     return np.asarray(cv2.imdecode(saved, cv2.IMREAD_COLOR_RGB))

@@ -10,7 +10,7 @@ from trt_skin_training.head.features import Features
 from trt_skin_training.head.weights import HeadWeights
 
 AXES = 256
-UNFAMILIAR_SHARE = 0.012  # of validation images
+UNFAMILIAR_SHARE = 0.008  # of validation images
 TOLERATED_SHARE = 0.03  # of a clinic's images, flagged after a refit
 # How much of a clinic's spread a refit adds: the first that leaves at most the second flagged.
 # Past the second, pictures of other things begin to pass, so it takes more to go on.
@@ -18,6 +18,9 @@ WIDENINGS = {0.02: 0.04, 0.07: 0.25, 0.2: 0.25, 1.0: 1.0}
 LET_THROUGH = 0.05  # of the held-out pictures that a gate is to stop
 TAKEN_FOR_CLUTTER = 0.005  # of validation images
 CLUTTER_NEEDS = round(2 / TAKEN_FOR_CLUTTER)  # fewer validation images cannot place that gate
+# Added to each feature's variance, in mean variances. Generated clutter shows only roughly where
+# real pictures lie, and a gate that heeds its details stops an unseen clinic's dermoscopy.
+RIDGE, CLUTTER_RIDGE = 0.01, 5.0
 GATE_OPEN = 2.0  # a logit at which a gate takes little from the familiarity
 
 
@@ -67,11 +70,11 @@ def gated(
     gates, biases = [], []
     if others.given:
         examples, more = others.given
-        gates.append(gate := _discriminant(known, examples))
+        gates.append(gate := _discriminant(known, examples, RIDGE))
         biases.append(np.quantile(passing(gate, more), LET_THROUGH))
     if others.clutter is not None:
         # Real pictures lie between clutter and dermoscopy, so this gate stands close to the latter.
-        gates.append(gate := _discriminant(known, others.clutter))
+        gates.append(gate := _discriminant(known, others.clutter, CLUTTER_RIDGE))
         near = held[head.nearness(held) > threshold]
         biases.append(np.quantile(passing(gate, near), 1 - TAKEN_FOR_CLUTTER))
     if not gates:
@@ -79,10 +82,10 @@ def gated(
     return replace(head, gates=np.stack(gates, 1), gate_biases=np.array(biases, np.float32))
 
 
-def _discriminant(known: NDArray, strange: NDArray) -> NDArray[np.float32]:
+def _discriminant(known: NDArray, strange: NDArray, ridge: float) -> NDArray[np.float32]:
     """Fisher's."""
     spread = np.cov(np.concatenate([x - x.mean(0) for x in (known, strange)]).T)
-    spread += 0.01 * spread.diagonal().mean() * np.eye(len(spread))
+    spread += ridge * spread.diagonal().mean() * np.eye(len(spread))
     return np.linalg.solve(spread, known.mean(0) - strange.mean(0)).astype(np.float32)
 
 

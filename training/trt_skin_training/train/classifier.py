@@ -97,7 +97,7 @@ class ClassifierTask(LabelTask):
         return [self.targets[rows], self.offsets[rows]]
 
     def _versions(self, image: NDArray, rng: Generator, done: float) -> list[NDArray]:
-        image = (augment.coarsened if rng.random() < 0.12 else augment.degrade)(rng, image)
+        image = (augment.coarsened if rng.random() < 0.15 else augment.degrade)(rng, image)
         return [augment.resaved(rng, image), image] if self.consistency else [image]
 
     def _views(self, index: int, size: int, rng: Generator, done: float) -> list[NDArray]:
