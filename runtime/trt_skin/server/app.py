@@ -1,6 +1,7 @@
 """The server's routes."""
 
 import asyncio
+import warnings
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, closing, nullcontext
 from functools import partial
@@ -9,7 +10,7 @@ from importlib.resources import files
 from typing import Annotated, Any
 
 from fastapi import FastAPI, HTTPException, Query, Request, Response
-from fastapi.exceptions import RequestValidationError
+from fastapi.exceptions import FastAPIDeprecationWarning, RequestValidationError
 from fastapi.responses import HTMLResponse, JSONResponse
 from fastapi_offline import FastAPIOffline
 from prometheus_client import CONTENT_TYPE_LATEST, generate_latest
@@ -128,14 +129,16 @@ def create_app(model: Model, queue: int, most_bytes: int) -> FastAPI:
     """Runs the model once, so that the first request does not wait for it to be compiled."""
     model.warm_up()
     routes = _Routes(model, queue, most_bytes)
-    app = FastAPIOffline(
-        title="trt-skin",
-        summary=f"Outline and classify skin lesions. {DISCLAIMER}",
-        version=version("trt-skin"),
-        redoc_url=None,
-        lifespan=routes.lifespan,
-        exception_handlers={RequestValidationError: _wrong_parameter},
-    )
+    # FastAPI's own page loads scripts from a CDN. This one is set up by deprecated parameters.
+    with warnings.catch_warnings(action="ignore", category=FastAPIDeprecationWarning):
+        app = FastAPIOffline(
+            title="trt-skin",
+            summary=f"Outline and classify skin lesions. {DISCLAIMER}",
+            version=version("trt-skin"),
+            redoc_url=None,
+            lifespan=routes.lifespan,
+            exception_handlers={RequestValidationError: _wrong_parameter},
+        )
     problems: dict[Any, Any] = {
         code: {"model": Problem, "description": text} for code, text in _PROBLEMS.items()
     }
