@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from trt_skin_training.networks.pretrained import Normalize
 
 INPUT_SCALE = 64.0  # a power of two, so that scaling pixels rounds nothing
-LARGEST_WEIGHT = 2048.0  # with its norm's scale. Pretrained networks stay under a few hundred
+LARGEST_WEIGHT = 2048.0  # with its norm's scale. The shipped networks stay in the hundreds
 
 
 @torch.no_grad()
